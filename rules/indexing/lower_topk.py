@@ -1,3 +1,4 @@
+import math
 import operator
 
 import onnx_ir as ir
@@ -6,7 +7,7 @@ from onnxfix.graph import Builder, Expr, attribute, is_constant, scalar
 from onnxfix.graph.bounds import EXACT_IN_FLOAT, magnitude
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets import Target
-from onnxfix.targets.limits.indexing import FLOAT_TOP_K, MAX_TOP_K
+from onnxfix.targets.limits.indexing import FLOAT_TOP_K, LOSES_INFINITIES, MAX_TOP_K
 
 from .._positions import iota
 from ._arrays import FLOAT, INT32, INT64, filled, swap_axes, true_first, widened
@@ -57,17 +58,24 @@ def _in_rounds(x: Expr, k: int, largest: int, target: Target) -> Expr:
     op, last = x.op, x.rank - 1
     taken = min(k, MAX_TOP_K)
     _, best = op.call("TopK", x, [taken], axis=last, largest=largest, outputs=2)
+    if target.includes(LOSES_INFINITIES) and magnitude(x.value) == math.inf:
+        # It answers -1 for the worst infinity. Those come last, in the order of their positions.
+        is_found = x > -math.inf if largest else x < math.inf
+        best = op.Where(best < 0, _true_first(is_found, target).slice(last, 0, taken), best)
     if taken == k:
         return best
     ones = filled(op, 1, *x.sizes())
     remains = op.ScatterElements(ones, best, best * 0, axis=last)
-    if target.includes("8.5-10"):  # these parsers turn CumSum into a loop over the elements
-        running_count = scan(remains.cast(INT32), last, operator.add).cast(INT64)
-    else:
-        running_count = op.CumSum(remains.cast(INT32), last).cast(INT64)
-    rest = true_first(remains > 0, running_count).slice(last, 0, x.static_dim(last) - taken)
+    rest = _true_first(remains > 0, target).slice(last, 0, x.static_dim(last) - taken)
     later = _in_rounds(op.GatherElements(x, rest, axis=last), k - taken, largest, target)
     return op.Concat(best, op.GatherElements(rest, later, axis=last), axis=last)
+
+
+def _true_first(mask: Expr, target: Target) -> Expr:
+    ones, last = mask.cast(INT32), mask.rank - 1
+    if target.includes("8.5-10"):  # these parsers turn CumSum into a loop over the elements
+        return true_first(mask, scan(ones, last, operator.add).cast(INT64))
+    return true_first(mask, mask.op.CumSum(ones, last).cast(INT64))
 
 
 def _by_sorting(x: Expr, largest: int) -> Expr:

@@ -8,6 +8,8 @@ from onnxfix.targets.limit import Limit
 
 MAX_TOP_K = 3840
 FLOAT_TOP_K = "8.5"
+LOSES_INFINITIES = "8.5-8.6"
+"""Their TopK and ArgMax give -inf the index -1, and +inf when they look for the smallest."""
 """The releases whose TopK takes only floats."""
 
 _BUILT = "built with TensorRT-RTX 1.7"
@@ -69,6 +71,10 @@ def _hardmax_is_dynamic(node: ir.Node) -> bool:
 
 
 def _depth_is_dynamic(node: ir.Node) -> bool:
+    return node.inputs[1] is not None and not is_constant(node.inputs[1])
+
+
+def _depth_cannot_be_pinned(node: ir.Node) -> bool:
     """A profile can pin an integer input of the model to one value."""
     depth = node.inputs[1]
     if depth is None or is_constant(depth):
@@ -274,11 +280,20 @@ LIMITS = (
     Limit(
         name="onehot-dynamic-depth",
         operators=("OneHot",),
-        releases="8.5, 10+, rtx",
+        releases="8.5",
         reason="needs the depth of OneHot to be a constant",
-        source=f"onnx-tensorrt 8.5's importer and 10.1's docs/operators.md; {_BUILT}",
-        run_on="8.5, rtx-1.7",
+        source="onnx-tensorrt 8.5's importer",
+        run_on="8.5",
         applies=_depth_is_dynamic,
+    ),
+    Limit(
+        name="onehot-dynamic-depth",
+        operators=("OneHot",),
+        releases="10+, rtx",
+        reason="needs the depth of OneHot to be a constant",
+        source=f"onnx-tensorrt 10.1's docs/operators.md; {_BUILT}",
+        run_on="rtx-1.7",
+        applies=_depth_cannot_be_pinned,
     ),
     Limit(
         name="onehot-as-shape",
