@@ -129,14 +129,15 @@ def run_engine(model, feeds, **plan):
         reply = _build(builder, model, feeds, **plan)
         assert reply["built"], reply
         outputs = builder.run(feeds)
-    # TensorRT 8 has no INT64, and returns INT32 in its place.
-    narrowed = {onnx.TensorProto.INT64} if ENGINE.get("target") in ("8.5", "8.6") else set()
-    return [
-        outputs[value.name].astype(np.int64)
-        if value.type.tensor_type.elem_type in narrowed
-        else outputs[value.name]
-        for value in model.graph.output
-    ]
+    for value in model.graph.output:
+        if lacks_int64() and value.type.tensor_type.elem_type == onnx.TensorProto.INT64:
+            outputs[value.name] = outputs[value.name].astype(np.int64)
+    return [outputs[value.name] for value in model.graph.output]
+
+
+def lacks_int64():
+    """TensorRT 8 takes and returns INT32 in its place."""
+    return ENGINE.get("target") in ("8.5", "8.6")
 
 
 def installation():

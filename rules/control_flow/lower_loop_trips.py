@@ -4,7 +4,10 @@ from onnxfix.graph import Builder, Expr, is_used, walk
 from onnxfix.graph.loops import Loop
 from onnxfix.graph.nodes import RANDOM_OPERATORS
 from onnxfix.rewrite import Context, Declined, Lowering
+from onnxfix.targets.limits.computed_sizes import NO_SIZE_FROM_LOOP
 
+from .._positions import iota
+from ..indexing._arrays import true_positions
 from ._loops import copy_loop
 
 
@@ -14,8 +17,9 @@ class LowerLoopTrips(Lowering):
     TensorRT sizes a scan output from the trip limit alone: it silently pads the output of a loop
     that ends early, and refuses a loop that has no limit. When the count follows from constants
     and counters, it becomes the limit. Otherwise the loop counts its iterations and the outputs are
-    cut to that length; a loop with no limit then runs twice, first only to count. The rule also
-    supplies the iteration number and the condition where TensorRT's parser leaves them undefined.
+    cut to that length; a loop with no limit then runs twice, first only to count, which TensorRT 8
+    cannot do. The rule also supplies the iteration number and the condition where TensorRT's
+    parser leaves them undefined.
     """
 
     name = "lower-loop-trips"
@@ -45,11 +49,16 @@ class LowerLoopTrips(Lowering):
         stacks = [stacked for _, stacked in loop.scanned if is_used(stacked)]
         if not stacks or (loop.has_limit and loop.runs_to_limit):
             return copy_loop(op, loop, counts=not loop.has_limit).results
+        is_old = context.target.includes(NO_SIZE_FROM_LOOP)
         if not loop.has_limit:
+            if is_old:
+                raise Declined("this release cannot size them by counting either; give it a limit")
             if any(inner.op_type in RANDOM_OPERATORS for inner in walk(loop.body)):
                 raise Declined("it draws random numbers, so it cannot run twice; give it a limit")
             count = copy_loop(op, loop, counts=True, scans=False).count
             return copy_loop(op, loop, count).results
         copy = copy_loop(op, loop, counts=True)
-        cut = {stacked: copy.results[stacked].slice(0, 0, copy.count) for stacked in stacks}
-        return copy.results | cut
+        if not is_old:
+            return copy.results | {v: copy.results[v].slice(0, 0, copy.count) for v in stacks}
+        ran = true_positions(op.Less(iota(op, op(loop.limit)), copy.count))
+        return copy.results | {v: op.Gather(copy.results[v], ran) for v in stacks}

@@ -2,9 +2,10 @@
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import strategies as st
 
-from tests.support import assert_same, at_opset, fired, rewrite, run, run_engine
+from tests.support import assert_same, at_opset, fired, lacks_int64, rewrite, run, run_engine
 
 seeds = st.integers(0, 2**31).map(np.random.default_rng)
 
@@ -49,4 +50,7 @@ def advice(model, rule, target="rtx"):
 
 
 def assert_engine_matches(model, feeds, tolerance=1e-4):
+    wide = (data for data in feeds.values() if data.dtype == np.int64)
+    if lacks_int64() and any((data != data.astype(np.int32)).any() for data in wide):
+        pytest.skip("its inputs need INT64, which TensorRT 8 lacks")
     assert_same(run(model, feeds), run_engine(rewrite(model).proto, feeds), tolerance)

@@ -62,6 +62,31 @@ def test_top_k_of_integers_that_a_float_cannot_tell_apart(rng, shape, k, largest
     assert_fixes("lower-topk", model, feeds, target="8.5")
 
 
+def top_k_of_infinities(largest):
+    feeds = {"x": few_values(np.random.default_rng(0), (2, 9), "float32", [-np.inf, np.inf] * 2)}
+    feeds["k"] = np.int64([9])
+    return model_of(17, f"y, i = TopK<largest={largest}>(x, k)", feeds, ("y", "i")), feeds
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_reaches_the_infinities(largest):
+    assert_fixes("lower-topk", *top_k_of_infinities(largest), target="8.5")
+
+
+@pytest.mark.gpu("8.5")
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_reaches_the_infinities_on_an_engine(largest):
+    assert_engine_matches(*top_k_of_infinities(largest))
+
+
+def test_only_8_5_cannot_pin_the_depth_of_a_one_hot():
+    model = parse("""g (int64[3] i, int64 depth) => (float[3,K] y) <float[2] values = {0, 1}> {
+        y = OneHot(i, depth, values) }""")
+    feeds = {"i": np.int64([0, 3, -1]), "depth": np.array(4)}
+    assert_fixes("lower-onehot", model, feeds, target="8.5")
+    assert "lower-onehot" not in fired(rewrite(model, "10"))
+
+
 @given(seeds)
 def test_mod_of_large_integers(rng):
     feeds = {"x": rng.integers(-(2**30), 2**30, 16, "i4"), "d": np.int32([7, -7, 2**25, -1] * 4)}

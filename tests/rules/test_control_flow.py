@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.rules.tensors import advice
 from tests.support import (
     assert_fixes,
     assert_same,
@@ -133,13 +134,26 @@ def test_loops_that_end_early(limit, condition, start, shape, opset):
 EARLY_EXITS = [loop(limit, "Less(row, enough)") for limit in ("five", "k", "endless")]
 
 
+@pytest.mark.parametrize("model", EARLY_EXITS[:2])
+def test_tensorrt_8_takes_no_size_from_the_count(model):
+    samples = feeds(0.2), feeds(0.5, 1), feeds(9), feeds(0.5, 7)
+    fixed = assert_fixes("lower-loop-trips", model, *samples, target="8.5")
+    assert not rewrite(fixed, "8.5").changes
+
+
+def test_tensorrt_8_needs_a_limit():
+    assert "give it a limit" in advice(EARLY_EXITS[2], "lower-loop-trips", "8.5")
+
+
 @pytest.mark.parametrize("model", [*EARLY_EXITS, loop("five", "Identity(going)", start='""')])
 def test_fixed_loops_build(model):
     assert build_failure(rewrite(model).proto, feeds(0.5)) is None
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", EARLY_EXITS)
+@pytest.mark.parametrize(
+    "model", [*EARLY_EXITS[:2], pytest.param(EARLY_EXITS[2], marks=pytest.mark.gpu("10+, rtx"))]
+)
 def test_early_exits_match_on_an_engine(model):
     assert_same(run(model, feeds(0.5)), run_engine(rewrite(model).proto, feeds(0.5)))
 

@@ -13,6 +13,8 @@ from tests.support import ENGINE, build_failure, fired, installation, operators,
 
 RULES = builtin_rules()
 WITH_EXAMPLES = [rule for rule in RULES if rule.example]
+# These examples compute a size in a way that TensorRT 8.5 cannot.
+BEYOND_8_5 = ("defer-size", "lower-float-range", "lower-onehot", "lower-range")
 
 
 def each(rules):
@@ -78,4 +80,7 @@ def test_the_fixed_example_matches_on_an_engine(rule):
     model = parse(rule.example)
     result = onnxfix.apply(model, unsafe=rule.unsafe, verify="run", **options(rule) | ENGINE)
     assert "target" in ENGINE or rule.name in fired(result)
-    assert_reaches("run", result)
+    if ENGINE.get("target") == "8.5" and rule.name in BEYOND_8_5:
+        assert result.exit_code == 1 and any(found.blocks_build for found in result.findings)
+    else:
+        assert_reaches("run", result)

@@ -353,6 +353,8 @@ def test_the_result_builds(name):
 def test_an_engine_computes_the_same(name):
     if name == "dynamic" and installation().version.startswith("1.4"):
         pytest.xfail("TensorRT-RTX 1.4 builds this engine, and then cannot load it")
+    if name == "long-sum" and installation().version.startswith("8.5"):
+        pytest.xfail("TensorRT 8.5 computes a ReduceSum of INT32 in float32")
     model, feeds = REPRESENTATIVE[name]()
     expected, actual = run(model, feeds), run_engine(rewrite(model).proto, feeds)
     if name.startswith("long"):

@@ -13,6 +13,7 @@ from onnxfix.graph.branches import (
 )
 from onnxfix.graph.constants import is_constant, stored
 from onnxfix.graph.loops import Loop
+from onnxfix.graph.match import Op, match
 from onnxfix.graph.nodes import attribute, dims, is_used, producer, walk
 from onnxfix.targets.limit import Limit
 
@@ -27,6 +28,8 @@ _FIXED_SHAPES = (
     "Allocate the tensor at its largest size before the loop and write into it, export with a "
     "constant trip count so that the loop can be unrolled, or run the loop outside the engine."
 )
+_SLICED = Op("Slice", "rows", "start", Op("Unsqueeze", "count"))
+_GATHERED = Op("Gather", "rows", Op("Squeeze", Op("NonZero", Op("Less", "positions", "count"))))
 
 
 def _parses_both(node: ir.Node) -> bool:
@@ -64,9 +67,8 @@ def _exits_early(node: ir.Node) -> bool:
 
 def _is_cut_to_count(stacked: ir.Value, loop: ir.Node) -> bool:
     def is_cut(reader: ir.Node) -> bool:
-        ends = reader.inputs[2] if reader.op_type == "Slice" and len(reader.inputs) > 2 else None
-        count = producer(ends, "Unsqueeze")
-        return count is not None and producer(count.inputs[0], "Loop") is loop
+        found = match(_SLICED | _GATHERED, reader.outputs[0])
+        return found is not None and producer(found["count"], "Loop") is loop
 
     return not stacked.is_graph_output() and all(map(is_cut, stacked.consumers()))
 

@@ -1,5 +1,7 @@
 """Sizes that depend on the data."""
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from onnxfix.graph import dims, named_input, producer
@@ -55,6 +57,11 @@ def _is_size(value: ir.Value | None) -> bool:
 
 
 def _follows_from_data(size: ir.Value) -> bool:
+    return any(map(_is_static_data, origins(size)))
+
+
+def origins(size: ir.Value) -> Iterator[ir.Value]:
+    """The values at which TensorRT's trace of a size ends."""
     pending, seen = [size], {size}
     while pending:
         value = pending.pop()
@@ -62,9 +69,8 @@ def _follows_from_data(size: ir.Value) -> bool:
             sources = {source for source in node.inputs if source is not None} - seen
             seen |= sources
             pending.extend(sources)
-        elif _is_static_data(value):
-            return True
-    return False
+        else:
+            yield value
 
 
 def _is_static_data(value: ir.Value) -> bool:

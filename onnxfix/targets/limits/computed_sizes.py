@@ -1,0 +1,115 @@
+"""What TensorRT 8 cannot do with a size that only the running engine knows."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnxfix.graph.constants import is_constant
+from onnxfix.graph.loops import Loop
+from onnxfix.graph.nodes import dims, is_used, named_input, operator_set, producer
+from onnxfix.targets.limit import Limit
+from onnxfix.targets.limits.selection import ANY_SIZE_INPUTS, origins
+
+NO_SIZE_FROM_LOOP = "8.5-8.6"
+
+_BUILT = "builds with TensorRT 8.5"
+_SIZED = (*ANY_SIZE_INPUTS, "Loop")
+# The parser makes a loop of CumSum.
+_CONTROL_FLOW = ("CumSum", "If", "Loop", "Scan")
+_ON_THE_GPU = ("ArgMax", "ArgMin", "Conv", "TopK")
+_KEEP_AXES = operator_set("""
+    Abs Add Cast Ceil Clip Concat Cos Div Erf Exp Flatten Floor Identity LeakyRelu Log Max Min Mul
+    Neg Pow Reciprocal Relu Round Sigmoid Sin Softmax Sqrt Squeeze Sub Tanh Transpose Unsqueeze
+""")
+# So does every operator that makes bools.
+_NEED_A_BOUND = operator_set("CumSum Einsum Gather GatherND Mod OneHot ScatterND Sign Trilu Where")
+
+
+def _origins_of_sizes(node: ir.Node) -> Iterator[ir.Value]:
+    """A Loop's trip limit is the size of its scan outputs."""
+    if node.op_type == "Loop":
+        positions: tuple[int, ...] = (0,) if any(is_used(v) for _, v in Loop(node).scanned) else ()
+    else:
+        positions = ANY_SIZE_INPUTS[node.op_type]
+    for position in positions:
+        if (size := named_input(node, position)) is not None:
+            yield from origins(size)
+
+
+def _is_sized_by_control_flow(node: ir.Node) -> bool:
+    return any(producer(value, *_CONTROL_FLOW) for value in _origins_of_sizes(node))
+
+
+def _is_computed_on_the_gpu(value: ir.Value) -> bool:
+    """The host reads only shapes, and inputs whose own shape is static."""
+    if not value.is_graph_input():
+        return producer(value, *_ON_THE_GPU) is not None and not is_constant(value)
+    in_main_graph = value.graph is not None and value.graph.opset_imports
+    return bool(in_main_graph) and None in (dims(value) or ())
+
+
+def _lacks_a_needed_bound(node: ir.Node) -> bool:
+    if not any(map(_is_computed_on_the_gpu, _origins_of_sizes(node))):
+        return False
+    if node.op_type == "Loop" or node.outputs[0].dtype == ir.DataType.BOOL:
+        return True
+    pending, seen = [node], {node}
+    while pending:
+        for reader in pending.pop().outputs[0].consumers():
+            if reader.op_type in _NEED_A_BOUND or reader.outputs[0].dtype == ir.DataType.BOOL:
+                return True
+            if reader.op_type in _KEEP_AXES and reader not in seen:
+                seen.add(reader)
+                pending.append(reader)
+    return False
+
+
+def _is_only_counted(node: ir.Node) -> bool:
+    """Whether the result reaches the outputs only through Shape or Size."""
+    pending, seen, is_counted = [node], {node}, False
+    while pending:
+        for value in pending.pop().outputs:
+            if value.is_graph_output():
+                return False
+            for reader in set(value.consumers()) - seen:
+                seen.add(reader)
+                if reader.op_type in ("Shape", "Size"):
+                    is_counted = True
+                else:
+                    pending.append(reader)
+    return is_counted
+
+
+LIMITS = (
+    Limit(
+        name="size-from-control-flow",
+        operators=_SIZED,
+        releases=NO_SIZE_FROM_LOOP,
+        reason="cannot take a size from the result of an If, a Loop or a CumSum",
+        source=_BUILT,
+        run_on="8.5",
+        applies=_is_sized_by_control_flow,
+        advice="Compute the size with Where or ReduceSum, or on the host as an integer input.",
+    ),
+    Limit(
+        name="unbounded-size",
+        operators=_SIZED,
+        releases="8.5",
+        reason="cannot compare, select, gather or loop over a tensor that is sized by the data",
+        source=f"{_BUILT}; https://github.com/NVIDIA/TensorRT/issues/2850, which 8.6 is free of",
+        run_on="8.5",
+        applies=_lacks_a_needed_bound,
+        advice="Take the size from an input's shape, or pass it as an integer input. For a mask, "
+        "use the padded length and not the longest of the lengths.",
+    ),
+    Limit(
+        name="only-counted",
+        operators=("NonMaxSuppression", "NonZero"),
+        releases="8.5",
+        reason="fails when only the shape of this result is used",
+        source=_BUILT,
+        run_on="8.5",
+        applies=_is_only_counted,
+        advice="Count with a ReduceSum of the mask, or make this result an output too.",
+    ),
+)
