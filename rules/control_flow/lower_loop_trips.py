@@ -1,10 +1,11 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, is_used, walk
+from onnxfix.graph import Builder, Expr, is_constant, is_used, producer, walk
 from onnxfix.graph.loops import Loop
 from onnxfix.graph.nodes import RANDOM_OPERATORS
 from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.limits.computed_sizes import NO_SIZE_FROM_LOOP
+from onnxfix.targets.limits.selection import origins
 
 from .._positions import iota
 from ..indexing._arrays import true_positions
@@ -17,9 +18,9 @@ class LowerLoopTrips(Lowering):
     TensorRT sizes a scan output from the trip limit alone: it silently pads the output of a loop
     that ends early, and refuses a loop that has no limit. When the count follows from constants
     and counters, it becomes the limit. Otherwise the loop counts its iterations and the outputs are
-    cut to that length; a loop with no limit then runs twice, first only to count, which TensorRT 8
-    cannot do. The rule also supplies the iteration number and the condition where TensorRT's
-    parser leaves them undefined.
+    cut to that length; a loop with no limit then runs twice, first only to count. TensorRT 8
+    needs a limit that follows from constants and shapes. The rule also supplies the iteration
+    number and the condition where TensorRT's parser leaves them undefined.
     """
 
     name = "lower-loop-trips"
@@ -50,9 +51,9 @@ class LowerLoopTrips(Lowering):
         if not stacks or (loop.has_limit and loop.runs_to_limit):
             return copy_loop(op, loop, counts=not loop.has_limit).results
         is_old = context.target.includes(NO_SIZE_FROM_LOOP)
+        if is_old and not _has_known_limit(loop):
+            raise Declined("on this release its trip limit must be a constant or an input's size")
         if not loop.has_limit:
-            if is_old:
-                raise Declined("this release cannot size them by counting either; give it a limit")
             if any(inner.op_type in RANDOM_OPERATORS for inner in walk(loop.body)):
                 raise Declined("it draws random numbers, so it cannot run twice; give it a limit")
             count = copy_loop(op, loop, counts=True, scans=False).count
@@ -62,3 +63,10 @@ class LowerLoopTrips(Lowering):
             return copy.results | {v: copy.results[v].slice(0, 0, copy.count) for v in stacks}
         ran = true_positions(op.Less(iota(op, op(loop.limit)), copy.count))
         return copy.results | {v: op.Gather(copy.results[v], ran) for v in stacks}
+
+
+def _has_known_limit(loop: Loop) -> bool:
+    """Whether the limit follows from constants and shapes alone."""
+    if loop.limit is None or not loop.has_limit:
+        return False
+    return all(is_constant(v) or producer(v, "Shape", "Size") for v in origins(loop.limit))

@@ -27,6 +27,7 @@ REFUSED = {
     "mask": (f"{LONGEST} {MASK}", "sized by the data"),
     "gather": (f"{CUT} y = Gather(cut, zero)", "sized by the data"),
     "select": (f"{CUT} r = Relu(cut) y = Where(flag, r, limit)", "sized by the data"),
+    "top-k": ("n = ArgMax(scores) y, i = TopK<axis=0>(x, n)", "sized by the data"),
     "cumsum": ("c = CumSum(lengths, zero) n = Gather(c, one) y = Range(zero, n, one)", "a CumSum"),
     "if": (f"n = {CHOICE} y = Range(zero, n, one)", "an If"),
     "count": (f"{COUNT} y = Range(zero, n, one)", "only the shape"),
@@ -36,6 +37,8 @@ ACCEPTED = {
     "range": f"{LONGEST} y = Range(zero, n, one)",
     "arithmetic": f"{CUT} r = Relu(cut) y = Add(r, limit)",
     "reduced": f"{CUT} peak = ReduceMax(cut) y = Greater(x, peak)",
+    "one-row": "n = ArgMax(scores) end = Add(n, second) cut = Slice(x, n, end, first) "
+    "row = Squeeze(cut, first) y = Less(row, limit)",
     "bounded": f"{FOUND} rows = Gather(x, found) y = Greater(rows, limit)",
     "counted-and-used": f"{COUNT} r = Range(zero, n, one) y = Add(r, found)",
     "constant": "c = CumSum(steps, zero) n = Gather(c, second) y = Slice(x, first, n, first)",

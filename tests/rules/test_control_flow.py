@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -134,15 +135,21 @@ def test_loops_that_end_early(limit, condition, start, shape, opset):
 EARLY_EXITS = [loop(limit, "Less(row, enough)") for limit in ("five", "k", "endless")]
 
 
-@pytest.mark.parametrize("model", EARLY_EXITS[:2])
+def limited_by_a_size():
+    model = loop("size", "Less(row, enough)", shape="N")
+    model.graph.node.insert(0, onnx.helper.make_node("Size", ["x"], ["size"]))
+    return model
+
+
+@pytest.mark.parametrize("model", [EARLY_EXITS[0], limited_by_a_size()])
 def test_tensorrt_8_takes_no_size_from_the_count(model):
-    samples = feeds(0.2), feeds(0.5, 1), feeds(9), feeds(0.5, 7)
-    fixed = assert_fixes("lower-loop-trips", model, *samples, target="8.5")
+    fixed = assert_fixes("lower-loop-trips", model, feeds(0.2), feeds(0.5), feeds(9), target="8.5")
     assert not rewrite(fixed, "8.5").changes
 
 
-def test_tensorrt_8_needs_a_limit():
-    assert "give it a limit" in advice(EARLY_EXITS[2], "lower-loop-trips", "8.5")
+@pytest.mark.parametrize("model", EARLY_EXITS[1:])
+def test_tensorrt_8_needs_a_known_limit(model):
+    assert "trip limit must be" in advice(model, "lower-loop-trips", "8.5")
 
 
 @pytest.mark.parametrize("model", [*EARLY_EXITS, loop("five", "Identity(going)", start='""')])
@@ -150,12 +157,16 @@ def test_fixed_loops_build(model):
     assert build_failure(rewrite(model).proto, feeds(0.5)) is None
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
-    "model", [*EARLY_EXITS[:2], pytest.param(EARLY_EXITS[2], marks=pytest.mark.gpu("10+, rtx"))]
+    "model",
+    [
+        *(pytest.param(m, marks=pytest.mark.gpu) for m in (EARLY_EXITS[0], limited_by_a_size())),
+        *(pytest.param(m, marks=pytest.mark.gpu("10+, rtx")) for m in EARLY_EXITS[1:]),
+    ],
 )
 def test_early_exits_match_on_an_engine(model):
-    assert_same(run(model, feeds(0.5)), run_engine(rewrite(model).proto, feeds(0.5)))
+    for sample in (feeds(0.5), feeds(9)):
+        assert_same(run(model, sample), run_engine(rewrite(model).proto, sample))
 
 
 @given(

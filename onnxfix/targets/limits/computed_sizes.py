@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import is_constant
+from onnxfix.graph.constants import is_constant, scalar
 from onnxfix.graph.loops import Loop
 from onnxfix.graph.nodes import dims, is_used, named_input, operator_set, producer
 from onnxfix.targets.limit import Limit
@@ -18,11 +18,14 @@ _SIZED = (*ANY_SIZE_INPUTS, "Loop")
 _CONTROL_FLOW = ("CumSum", "If", "Loop", "Scan")
 _ON_THE_GPU = ("ArgMax", "ArgMin", "Conv", "TopK")
 _KEEP_AXES = operator_set("""
-    Abs Add Cast Ceil Clip Concat Cos Div Erf Exp Flatten Floor Identity LeakyRelu Log Max Min Mul
-    Neg Pow Reciprocal Relu Round Sigmoid Sin Softmax Sqrt Squeeze Sub Tanh Transpose Unsqueeze
+    Abs Add Cast Ceil Clip Cos Div Erf Exp Flatten Floor Identity LeakyRelu Log Max Min Mul Neg Pow
+    Reciprocal Relu Round Sigmoid Sin Softmax Sqrt Sub Tanh Transpose Unsqueeze
 """)
 # So does every operator that makes bools.
-_NEED_A_BOUND = operator_set("CumSum Einsum Gather GatherND Mod OneHot ScatterND Sign Trilu Where")
+_NEED_A_BOUND = operator_set("""
+    CumSum Einsum Gather GatherElements GatherND Mod OneHot ScatterElements ScatterND Sign Trilu
+    Where
+""")
 
 
 def _origins_of_sizes(node: ir.Node) -> Iterator[ir.Value]:
@@ -53,14 +56,16 @@ def _lacks_a_needed_bound(node: ir.Node) -> bool:
         return False
     if node.op_type == "Loop" or node.outputs[0].dtype == ir.DataType.BOOL:
         return True
-    pending, seen = [node], {node}
+    pending, unbounded = [node.outputs[0]], {node.outputs[0]}
     while pending:
-        for reader in pending.pop().outputs[0].consumers():
+        for reader in pending.pop().consumers():
             if reader.op_type in _NEED_A_BOUND or reader.outputs[0].dtype == ir.DataType.BOOL:
                 return True
-            if reader.op_type in _KEEP_AXES and reader not in seen:
-                seen.add(reader)
-                pending.append(reader)
+            # Broadcasting against another tensor may settle the size.
+            others = (v for v in reader.inputs if v is not None and v not in unbounded)
+            if reader.op_type in _KEEP_AXES and all(scalar(v) is not None for v in others):
+                pending += set(reader.outputs) - unbounded
+                unbounded.update(reader.outputs)
     return False
 
 
