@@ -44,7 +44,10 @@ def topk(x, k, settings="axis=-1", dynamic=False, constant=True):
     feeds = {"x": x} | ({} if constant else {"k": np.array([k])})
     constants = {"k": [k]} if constant else {}
     body = f"y, i = TopK<{settings}>(x, k)"
-    return model_of(17, body, feeds, ("y", "i"), constants, dynamic), feeds
+    model = model_of(17, body, feeds, ("y", "i"), constants, dynamic)
+    if not constant:  # K always has one element
+        model.graph.input[1].type.tensor_type.shape.dim[0].dim_value = 1
+    return model, feeds
 
 
 @given(seeds, shapes(), shapes(0, 2), TYPES, REDUCTIONS, st.data())
