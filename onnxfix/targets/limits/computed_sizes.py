@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxfix.graph.constants import is_constant, scalar
 from onnxfix.graph.loops import Loop
-from onnxfix.graph.nodes import dims, is_used, named_input, operator_set, producer
+from onnxfix.graph.nodes import dims, is_model_input, is_used, named_input, operator_set, producer
 from onnxfix.targets.limit import Limit
 from onnxfix.targets.limits.selection import ANY_SIZE_INPUTS, origins
 
@@ -45,10 +45,9 @@ def _is_sized_by_control_flow(node: ir.Node) -> bool:
 
 def _is_computed_on_the_gpu(value: ir.Value) -> bool:
     """The host reads only shapes, and inputs whose own shape is static."""
-    if not value.is_graph_input():
-        return producer(value, *_ON_THE_GPU) is not None and not is_constant(value)
-    in_main_graph = value.graph is not None and value.graph.opset_imports
-    return bool(in_main_graph) and None in (dims(value) or ())
+    if is_model_input(value):
+        return None in (dims(value) or ())
+    return producer(value, *_ON_THE_GPU) is not None and not is_constant(value)
 
 
 def _lacks_a_needed_bound(node: ir.Node) -> bool:
@@ -101,7 +100,7 @@ LIMITS = (
         operators=_SIZED,
         releases="8.5",
         reason="cannot compare, select, gather or loop over a tensor that is sized by the data",
-        source=f"{_BUILT}; https://github.com/NVIDIA/TensorRT/issues/2850, which 8.6 is free of",
+        source=f"{_BUILT}; https://github.com/NVIDIA/TensorRT/issues/2850, not seen there on 8.6",
         run_on="8.5",
         applies=_lacks_a_needed_bound,
         advice="Take the size from an input's shape, or pass it as an integer input. For a mask, "

@@ -8,9 +8,9 @@ from onnxfix.targets.limit import Limit
 
 MAX_TOP_K = 3840
 FLOAT_TOP_K = "8.5"
+"""The releases whose TopK takes only floats."""
 LOSES_INFINITIES = "8.5-8.6"
 """Their TopK and ArgMax give -inf the index -1, and +inf when they look for the smallest."""
-"""The releases whose TopK takes only floats."""
 
 _BUILT = "built with TensorRT-RTX 1.7"
 _PARSER = "onnx-tensorrt's importers, 8.5 to 10.1"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxfix.graph import dims, named_input, producer
+from onnxfix.graph.nodes import is_model_input
 from onnxfix.targets.limit import Limit
 
 SIZE_INPUTS = {
@@ -74,10 +75,9 @@ def origins(size: ir.Value) -> Iterator[ir.Value]:
 
 
 def _is_static_data(value: ir.Value) -> bool:
-    if not value.is_graph_input() or value.const_value is not None or _is_size(value):
+    if not is_model_input(value) or value.const_value is not None or _is_size(value):
         return False
-    in_main_graph = value.graph is not None and value.graph.opset_imports
-    return bool(in_main_graph) and None not in (dims(value) or ())
+    return None not in (dims(value) or ())
 
 
 LIMITS = (
