@@ -21,7 +21,7 @@ from onnxfix.results import Finding
 from onnxfix.results.figures import Picture
 from onnxfix.rewrite.custom import Transform
 from onnxfix.rewrite.discovery import RAISE_OPSET
-from onnxfix.rewrite.findings import finding, with_unsupported
+from onnxfix.rewrite.findings import assumption, finding, with_unsupported
 from onnxfix.rewrite.picture import picture
 from onnxfix.rewrite.rule import Context, Lowering, ModelRule, NodeRule, Replacement, Rule, Stage
 
@@ -36,6 +36,7 @@ class Rewrite:
     site: str | None = None
     """The first output of the node; None stands for everything that the rule does."""
     changes: tuple[Finding, ...] = field(default=(), compare=False)
+    assumptions: tuple[Finding, ...] = field(default=(), compare=False)
 
 
 @dataclass
@@ -69,7 +70,8 @@ def run_rules(
         run.to_fixed_point()
     except _LimitReached:
         return Outcome(context.model, run.rewrites, [])
-    return Outcome(context.model, run.rewrites, with_unsupported(run.unfixed, context))
+    assumed = [found for rewrite in run.rewrites for found in rewrite.assumptions]
+    return Outcome(context.model, run.rewrites, with_unsupported(run.unfixed, context) + assumed)
 
 
 class _Run:
@@ -187,6 +189,7 @@ class _Run:
             self.unfixed += [(n, replace(f, fix="unsafe", advice=advice)) for n, f in faults]
             return False
         self.stop_at_limit()
+        self.context.assumptions.clear()
         try:
             drawn = fix()
         except Declined as reason:
@@ -195,7 +198,10 @@ class _Run:
         fix_kind: Final = "unsafe" if rule.unsafe else "safe"
         severity: Final = "warning" if rule.advisory else "error"
         changes = (replace(f, fix=fix_kind, severity=severity, _picture=drawn) for _, f in faults)
-        self.rewrites.append(replace(rewrite, changes=tuple(changes)))
+        assumed = (
+            assumption(faults[0][1], fact) for fact in dict.fromkeys(self.context.assumptions)
+        )
+        self.rewrites.append(replace(rewrite, changes=tuple(changes), assumptions=tuple(assumed)))
         return True
 
     def fix_node(self, rule: NodeRule, node: ir.Node, context: Context) -> Picture | None:

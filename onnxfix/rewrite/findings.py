@@ -19,6 +19,12 @@ def finding(rule: Rule, message: str, node: ir.Node | None, target: Target) -> F
     return _at(node, found)
 
 
+def assumption(fault: Finding, fact: str) -> Finding:
+    """The warning that goes with a repair of `fault` that is exact only if `fact` holds."""
+    message = f"the rewrite assumes that {fact}"
+    return replace(fault, message=message, severity="warning", blocks_build=False)
+
+
 def with_unsupported(
     unfixed: Sequence[tuple[ir.Node | None, Finding]], context: Context
 ) -> list[Finding]:

@@ -39,6 +39,12 @@ class Context:
     settings: Settings = field(default_factory=Settings)
     needed_opset: tuple[int, str] | None = None
     """An opset that a rewrite is waiting for, and the operator that needs it."""
+    assumptions: list[str] = field(default_factory=list)
+    """What the rewrite in progress takes for granted."""
+
+    def assume(self, fact: str) -> None:
+        """Call this in `fix` when the rewrite is exact only if `fact` holds. The result warns."""
+        self.assumptions.append(fact)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,95 @@
+"""The part of `apply` that rewrites, verifies, and undoes what is wrong."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxfix.api.converting import convert_and_verify, convert_unverified
+from onnxfix.api.rewriting import make_rewriter
+from onnxfix.graph.load import load
+from onnxfix.graph.nodes import runtime_inputs
+from onnxfix.graph.stamp import record_rules
+from onnxfix.progress import announce
+from onnxfix.results import Result
+from onnxfix.results.precision import PrecisionReport
+from onnxfix.rewrite.discovery import builtin_rules
+from onnxfix.rewrite.engine import Outcome
+from onnxfix.rewrite.undo import Rewriter
+from onnxfix.settings import Settings, Shapes
+from onnxfix.verification.detection import Choice
+from onnxfix.verification.generate import generate
+from onnxfix.verification.plan import BuildPlan, plan_build
+from onnxfix.verification.profile import Profile, profile_of_samples, profile_of_shapes
+from onnxfix.verification.samples import read_samples
+from onnxfix.verification.shape_inputs import shape_inputs
+from onnxfix.verification.sizes import requested_shapes, shape_ladder
+from onnxfix.verification.verifier import Verdict, Verifier, open_verifier
+
+
+def fix(
+    path: Path, model: ir.Model, settings: Settings, choice: Choice, result: Result
+) -> tuple[Outcome, BuildPlan]:
+    target, plan = choice.target, None
+    requested = requested_shapes(model, settings)
+    if settings.verify == "none":
+        profile = _unverified_profile(model, settings, requested)
+        rewriter = make_rewriter(path, model, settings, target)
+        announce("rewriting")
+        outcome = rewriter.run()
+        outcome, result.precision = convert_unverified(outcome, path, settings, target)
+    else:
+        with open_verifier(path, model, settings, target) as verifier:
+            rewriter = make_rewriter(path, load(path), settings, target)
+            outcome, verdict, result.precision = _fix_and_verify(rewriter, verifier)
+            result.verification, plan = verdict.verification, verdict.plan
+            profile = verifier.profile
+    result.undone = rewriter.undone
+    if outcome.rewrites:
+        record_rules(outcome.model, (rewrite.rule for rewrite in outcome.rewrites), target.name)
+    return outcome, plan or plan_build(outcome.model, profile, choice.libraries)
+
+
+def _unverified_profile(model: ir.Model, settings: Settings, requested: list[Shapes]) -> Profile:
+    """The profile that verification would start from."""
+    shapes: list[Shapes] = []
+    vectors = []
+    for sample in read_samples(settings.inputs, runtime_inputs(model)):
+        shapes.append({name: array.shape for name, array in sample.items()})
+        vectors.append({name: array for name, array in sample.items() if array.ndim <= 1})
+    if requested or not shapes:
+        shapes += next(shape_ladder(model, requested))
+    if not vectors and shape_inputs(model):
+        vectors = [generate(model, sizes, seed) for seed, sizes in enumerate(shapes)]
+    profile = profile_of_shapes(shapes, requested[1] if requested else None)
+    return replace(profile, values=profile_of_samples(vectors).values) if vectors else profile
+
+
+def _fix_and_verify(
+    rewriter: Rewriter, verifier: Verifier
+) -> tuple[Outcome, Verdict, PrecisionReport | None]:
+    if verifier.settings.verify_each:
+        rewriter.check_each_rule(verifier.judge("equivalence"))
+    while True:
+        announce("rewriting")
+        outcome = rewriter.run()
+        converted, verdict, report = convert_and_verify(outcome, verifier)
+        if not _undo_culprit(rewriter, outcome, verifier, verdict, converted is not outcome):
+            return converted, verdict, report
+
+
+def _undo_culprit(
+    rewriter: Rewriter, outcome: Outcome, verifier: Verifier, verdict: Verdict, converted: bool
+) -> bool:
+    failure = verdict.verification.failure
+    if verdict.failed is None or failure is None:
+        return False
+    judge = verifier.judge(verdict.failed)
+    if converted and (verdict.failed == "precision" or judge(outcome.model) is None):
+        return False  # the fault came with the conversion, after the rewrites
+    # An original that fails too gives bisection no start, but the user's rules can still be tried.
+    builtin = {rule.name for rule in builtin_rules()}
+    custom = list(dict.fromkeys(r.rule for r in outcome.rewrites if r.rule not in builtin))
+    return rewriter.bisect(outcome.rewrites, judge, failure.detail) or rewriter.undo_any_of(
+        custom, judge, failure.detail
+    )
