@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Unpack
 
-from onnxfix.api.rewriting import changes_in, has_errors, make_rewriter
+from onnxfix.api.rewriting import changes_in, has_errors, invalid_onnx, make_rewriter
 from onnxfix.api.sources import ModelSource, on_disk, source_name
 from onnxfix.graph.load import load
 from onnxfix.precision.hazards import hazards
@@ -19,7 +19,7 @@ def check(model: ModelSource, **options: Unpack[Options]) -> Result:
     with on_disk(model) as path:
         rewriter = make_rewriter(path, load(path), settings, choice.target)
         outcome = rewriter.run()
-        findings = [*changes_in(outcome), *outcome.findings]
+        findings = [*changes_in(outcome), *outcome.findings, *invalid_onnx(outcome, settings)]
         findings += hazards(outcome.model, settings, choice.target)
     return replace(
         choice.result("check", source_name(model)),

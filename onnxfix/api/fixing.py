@@ -6,13 +6,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxfix.api.converting import convert_and_verify, convert_unverified
-from onnxfix.api.rewriting import make_rewriter
+from onnxfix.api.rewriting import invalid_onnx, make_rewriter, unasked_repairs
 from onnxfix.graph.load import load
 from onnxfix.graph.nodes import runtime_inputs
 from onnxfix.graph.stamp import record_rules
 from onnxfix.progress import announce
 from onnxfix.results import Result
 from onnxfix.results.precision import PrecisionReport
+from onnxfix.rewrite import Context
 from onnxfix.rewrite.discovery import builtin_rules
 from onnxfix.rewrite.engine import Outcome
 from onnxfix.rewrite.undo import Rewriter
@@ -32,6 +33,7 @@ def fix(
 ) -> tuple[Outcome, BuildPlan]:
     target, plan = choice.target, None
     requested = requested_shapes(model, settings)
+    repairs = unasked_repairs(Context(model, target, settings))
     if settings.verify == "none":
         profile = _unverified_profile(model, settings, requested)
         rewriter = make_rewriter(path, model, settings, target)
@@ -45,6 +47,11 @@ def fix(
             result.verification, plan = verdict.verification, verdict.plan
             profile = verifier.profile
     result.undone = rewriter.undone
+    reported = {rewrite.rule for rewrite in outcome.rewrites}
+    outcome.rewrites[:0] = [repair for repair in repairs if repair.rule not in reported]
+    builds = result.verification.status("build") == "passed"
+    for invalid in invalid_onnx(outcome, settings):
+        outcome.findings.append(replace(invalid, severity="warning") if builds else invalid)
     if outcome.rewrites:
         record_rules(outcome.model, (rewrite.rule for rewrite in outcome.rewrites), target.name)
     return outcome, plan or plan_build(outcome.model, profile, choice.libraries)

@@ -8,13 +8,23 @@ import onnx_ir as ir
 from onnxfix.errors import InputError, did_you_mean
 from onnxfix.graph import walk
 from onnxfix.graph.load import load, repairs_of
+from onnxfix.graph.validity import invalidity
 from onnxfix.results import Finding
-from onnxfix.rewrite import Context
-from onnxfix.rewrite.discovery import select_rules
-from onnxfix.rewrite.engine import Outcome
+from onnxfix.rewrite import Context, ModelRule
+from onnxfix.rewrite.assumptions import CautiousRewriter
+from onnxfix.rewrite.discovery import DECLARED_SHAPES, INVALID_ONNX, builtin_rules, select_rules
+from onnxfix.rewrite.engine import Outcome, Rewrite
 from onnxfix.rewrite.undo import Rewriter
 from onnxfix.settings import Settings
 from onnxfix.targets import Target
+
+_DONE_BY_LOADING = (
+    "densify-weights",
+    "mistyped-casts",
+    "sort-nodes",
+    "stale-value-info",
+    "unique-tensor-names",
+)
 
 
 def make_rewriter(path: Path, model: ir.Model, settings: Settings, target: Target) -> Rewriter:
@@ -22,10 +32,37 @@ def make_rewriter(path: Path, model: ir.Model, settings: Settings, target: Targe
     _check_renames(model, settings)
     _check_barriers(model, settings)
     unused = [model]
-    return Rewriter(
-        lambda: Context(unused.pop() if unused else load(path), target, settings),
+    return CautiousRewriter(
+        lambda trusted: Context(unused.pop() if unused else load(path, trusted), target, settings),
         select_rules(settings),
+        may_trust=DECLARED_SHAPES not in settings.ignore,
     )
+
+
+def unasked_repairs(context: Context) -> list[Rewrite]:
+    """What loading repaired although its rule is off. A model cannot be written without it."""
+    faults = [
+        (rule.name, fault.message)
+        for rule in builtin_rules()
+        if isinstance(rule, ModelRule) and rule.name in _DONE_BY_LOADING
+        for fault in rule.detect(context)
+    ]
+    if repairs_of(context.model).unnamed_outputs:
+        faults.append(("name-outputs", "an output has no name"))
+    reason = "loading repairs this even with the rule off"
+    return [
+        Rewrite(name, None, (Finding(rule=name, message=f"{message} ({reason})", fix="safe"),))
+        for name, message in faults
+    ]
+
+
+def invalid_onnx(outcome: Outcome, settings: Settings) -> list[Finding]:
+    """A finding if the model is still invalid after the rewrites."""
+    objection = settings.wants(INVALID_ONNX) and invalidity(outcome.model, lenient=True)
+    if not objection:
+        return []
+    advice = "Export it again, or mend the tool that edited it."
+    return [Finding(rule=INVALID_ONNX, message=f"it is invalid ONNX: {objection}", advice=advice)]
 
 
 def changes_in(outcome: Outcome) -> list[Finding]:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxfix.errors import Declined
+from onnxfix.graph.declarations import is_overridable
 from onnxfix.graph.nodes import (
     RANDOM_OPERATORS,
     attribute,
@@ -30,7 +31,7 @@ Array = NDArray[Any]
 def stored(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor behind an initializer or a Constant node. No weights are read."""
     if value.const_value is not None:
-        return value.const_value
+        return None if is_overridable(value) else value.const_value
     node = producer(value, "Constant")
     if node is None or len(node.attributes) != 1:
         return None
@@ -125,7 +126,7 @@ def _sources(value: ir.Value) -> list[ir.Value] | None:
     """What `value` is computed from; None when it cannot be constant."""
     node = value.producer()
     if node is None:
-        return [] if value.const_value is not None else None
+        return None if stored(value) is None else []
     if node.domain or schema(node) is None or node.op_type in RANDOM_OPERATORS or subgraphs(node):
         return None
     if node.op_type == "Dropout" and named_input(node, "training_mode") is not None:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
+
+from onnxfix.graph.declarations import axis_symbol, dimension_name
+from onnxfix.graph.nodes import is_model_input
 
 Monomial = tuple[str, ...]
 _MAX_TERMS = 8
 _MAX_NAME = 60
-_NO_NAME = frozenset({None, "", "?", "-1", "None"})
 
 
 class Symbolic:
@@ -37,6 +40,7 @@ Size = int | Symbolic | None
 
 # A shape holds only names. Braces keep these apart from the names that exporters choose.
 _POLYNOMIALS: dict[str, Symbolic] = {}
+_BROADCASTS: dict[Size, frozenset[Size]] = {}
 
 
 def symbol(name: str) -> Symbolic:
@@ -44,10 +48,31 @@ def symbol(name: str) -> Symbolic:
 
 
 def sizes_of(value: ir.Value | None) -> list[Size] | None:
-    """A tensor's dimensions; None when its rank is unknown."""
+    """A tensor's dimensions; None when its rank is unknown. Equal sizes are proved equal."""
     if value is None or value.shape is None:
         return None
-    return [_from_dim(dim) for dim in value.shape]
+    sizes = [_from_dim(dim) for dim in value.shape]
+    if not is_model_input(value):
+        return sizes
+    return [s if isinstance(s, int) else symbol(axis_symbol(value, a)) for a, s in enumerate(sizes)]
+
+
+def proved_shape(value: ir.Value) -> ir.Shape | None:
+    """`value.shape`, in which the axes of a model's inputs do not share names."""
+    sizes = sizes_of(value) if is_model_input(value) else None
+    return value.shape if sizes is None else to_shape(sizes)
+
+
+def broadcast_from(size: Size) -> frozenset[Size]:
+    """The sizes that were broadcast to give this one, or else itself."""
+    return _BROADCASTS.get(size, frozenset({size}))
+
+
+def evaluate(size: Size, known: Mapping[str, int]) -> int | None:
+    """The number that a size comes to, given those of its symbols."""
+    if size is None or any(name not in known for names in _terms(size) for name in names):
+        return None
+    return sum(f * math.prod(known[name] for name in names) for names, f in _terms(size).items())
 
 
 def to_shape(sizes: Iterable[Size]) -> ir.Shape:
@@ -146,7 +171,12 @@ def _broadcast(sizes: set[Size]) -> Size:
         return next(iter(sizes), 1)
     if static := [size for size in sizes if isinstance(size, int)]:
         return max(static)
-    return None if None in sizes else _opaque("broadcast", *sorted(sizes, key=str))
+    if None in sizes:
+        return None
+    sources = frozenset().union(*map(broadcast_from, sizes))
+    result = _opaque("broadcast", *sorted(sources, key=str))
+    _BROADCASTS[result] = sources
+    return result
 
 
 def _are_sizes(*sizes: Size) -> bool:
@@ -156,7 +186,7 @@ def _are_sizes(*sizes: Size) -> bool:
 def _from_dim(dim: int | ir.SymbolicDim) -> Size:
     if isinstance(dim, int):
         return dim if dim >= 0 else None
-    return None if dim.value in _NO_NAME else symbol(str(dim.value))
+    return None if (name := dimension_name(dim)) is None else symbol(name)
 
 
 def _terms(size: int | Symbolic) -> dict[Monomial, int]:

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from onnxfix.errors import InputError, first_line
 from onnxfix.formats import foreign_format
+from onnxfix.graph.declarations import set_trust
 from onnxfix.graph.mistyped import retype_casts
 from onnxfix.graph.nodes import all_graphs, all_values, find_schema, label, schema, subgraphs, walk
 from onnxfix.graph.sanitize import Repairs, sanitize
@@ -27,11 +28,14 @@ from onnxfix.graph.wire import Span, strip_weights
 OLDEST_OPSET = 7
 
 
-def load(path: Path) -> ir.Model:
-    """Load a `.onnx` or `.onnxtxt` file. Large weights are left on disk until they are needed."""
+def load(path: Path, trusted: bool = False) -> ir.Model:
+    """Load a `.onnx` or `.onnxtxt` file. Large weights are left on disk until they are needed.
+
+    What a `trusted` model declares counts as known: see `declarations`.
+    """
     try:
         proto, spans = _read(path)
-        return _convert(proto, path, spans)
+        return _convert(proto, path, spans, trusted)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
@@ -94,7 +98,9 @@ def _parse_text(path: Path) -> onnx.ModelProto:
         raise InputError(f"it is not valid ONNX text: {' '.join(text.split())[:300]}") from None
 
 
-def _convert(proto: onnx.ModelProto, path: Path | None, spans: dict[int, Span]) -> ir.Model:
+def _convert(
+    proto: onnx.ModelProto, path: Path | None, spans: dict[int, Span], trusted: bool = False
+) -> ir.Model:
     if not proto.HasField("graph"):
         raise InputError("it holds no graph: the file is truncated or not an ONNX model")
     if not proto.graph.output:
@@ -105,6 +111,7 @@ def _convert(proto: onnx.ModelProto, path: Path | None, spans: dict[int, Span]) 
         repairs = sanitize(proto)
         model = ir.serde.deserialize_model(proto)
         model.meta["repairs"] = repairs
+        set_trust(model, trusted)
         _attach_weights(model, path, {proto.graph.initializer[i].name: s for i, s in spans.items()})
         _check_nodes(model)
         repairs.unsorted = sort(model)

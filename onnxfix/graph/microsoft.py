@@ -1,4 +1,4 @@
-"""Types and shapes for onnxruntime's own operators.
+"""Types and shapes for onnxruntime's own operators, and for tf2onnx's Erfc.
 
 onnx knows nothing of them, so without this everything after one would be unknown.
 """
@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
+from onnxfix.graph.dimensions import proved_shape
 from onnxfix.graph.nodes import named_input, operator
 
 
@@ -24,6 +25,7 @@ def _each(op_types: str, result: _Result) -> dict[str, _Result]:
 
 
 LIKE_INPUT = {
+    "Erfc": _Result("same"),
     "SimplifiedLayerNormalization": _Result("same", typed_like=1),
     **_each("Gelu BiasGelu FastGelu QuickGelu RotaryEmbedding Inverse", _Result("same")),
     **_each("SkipLayerNormalization SkipSimplifiedLayerNormalization", _Result("same", 0, (0, 3))),
@@ -45,7 +47,7 @@ def outputs_like_input(
     first, typed = named_input(node, 0), named_input(node, result.typed_like)
     if first is None or typed is None:
         return
-    shape = None if result.shape == "unknown" else first.shape
+    shape = None if result.shape == "unknown" else proved_shape(first)
     if shape is not None and result.shape == "new last axis":
         # A query that is packed with the key and the value has two more axes than the result.
         shape = ir.Shape([*shape[: 2 if node.op_type.endswith("Attention") else -1], None])

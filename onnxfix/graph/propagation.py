@@ -14,7 +14,7 @@ from onnxfix.graph.contents import (
     suppose_contents,
     track_contents,
 )
-from onnxfix.graph.dimensions import Size, is_at_least, sizes_of, symbol, to_shape
+from onnxfix.graph.dimensions import Size, is_at_least, proved_shape, sizes_of, symbol, to_shape
 from onnxfix.graph.loops import Loop, forget_trips
 from onnxfix.graph.microsoft import LIKE_INPUT, outputs_like_input
 from onnxfix.graph.nodes import all_values, attribute, dims, operator, schema, subgraphs
@@ -225,7 +225,7 @@ def _ask_onnx(node: ir.Node) -> list[Annotation]:
     inputs = [value for value in node.inputs if value is not None]
     if definition is None or subgraphs(node) or any(value.type is None for value in inputs):
         return []
-    types = {value.name or "": ir.serde.serialize_value(value).type for value in inputs}
+    types = {value.name or "": _type_proto(value) for value in inputs}
     data = {value.name or "": proto for value in inputs if (proto := _data(value)) is not None}
     opsets = [onnx.helper.make_opsetid(node.domain, node.version or definition.since_version)]
     try:
@@ -236,6 +236,11 @@ def _ask_onnx(node: ir.Node) -> list[Annotation]:
         return []
     protos = (found.get(value.name or "") for value in node.outputs)
     return [(None, None) if proto is None else annotation(proto) for proto in protos]
+
+
+def _type_proto(value: ir.Value) -> onnx.TypeProto:
+    proved = ir.Value(name=value.name, type=value.type, shape=proved_shape(value))
+    return ir.serde.serialize_value(proved).type
 
 
 def _data(value: ir.Value) -> onnx.TensorProto | None:

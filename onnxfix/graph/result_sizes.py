@@ -172,6 +172,11 @@ def _gather(node: ir.Node) -> list[Size]:
     return [*sizes[:axis], *_sizes(node, 1), *sizes[axis + 1 :]]
 
 
+def _matmul(node: ir.Node) -> list[Size]:
+    (*left, rows, _), (*right, _, columns) = _sizes(node), _sizes(node, 1)
+    return [*size.broadcast([left, right]), rows, columns]
+
+
 def _transpose(node: ir.Node) -> list[Size]:
     sizes, perm = _sizes(node), attribute(node, "perm")
     return sizes[::-1] if perm is None else [sizes[axis] for axis in perm]
@@ -199,6 +204,7 @@ _RULES: dict[str, Callable[[ir.Node], list[Size]]] = {
     "Expand": lambda node: size.broadcast([_sizes(node), _items(node, "shape")]),
     "Flatten": _flatten,
     "Gather": _gather,
+    "MatMul": _matmul,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

@@ -1,11 +1,17 @@
 """Type and shape inference, for a whole model and for one node."""
 
+from functools import partial
+
 import onnx
 import onnx_ir as ir
 
 from onnxfix.errors import InputError
-from onnxfix.graph.constants import forget_unknowns
+from onnxfix.graph.branches import ranks_differ, result_pairs
+from onnxfix.graph.constants import forget_unknowns, is_constant
 from onnxfix.graph.contents import forget_contents
+from onnxfix.graph.declarations import dimension_name, is_overridable, is_trusted
+from onnxfix.graph.dimensions import Size, broadcast_from, proved_shape, sizes_of
+from onnxfix.graph.microsoft import LIKE_INPUT
 from onnxfix.graph.nodes import all_values, attribute, dims, label, operator, schema, walk
 from onnxfix.graph.propagation import INFERENCE_ERRORS, Propagation, annotation
 from onnxfix.graph.sanitize import subgraph_protos
@@ -18,8 +24,9 @@ _SUBGRAPHS = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": (
 def infer(model: ir.Model) -> list[str]:
     """Work out every value's type and shape from the graph's inputs.
 
-    Declared shapes are often left over from before an edit, so they only supply ranks that
-    inference cannot find. Those that contradict the graph are dropped, and their names returned.
+    Declared shapes are often left over from tracing or from before an edit. They are used only for
+    a plugin's results and, in a trusted model, for ranks that inference cannot find. Those that
+    contradict the graph are dropped, and their names returned.
     """
     for node in walk(model.graph):
         node.version = model.opset_imports.get(node.domain)
@@ -32,19 +39,31 @@ def infer(model: ir.Model) -> list[str]:
     _infer_all(model, values)
     propagation = Propagation(names_unknowns=True)
     _propagate(propagation, model, values)
-    symbols = {
-        dim.value
+    named = {
+        size
         for value in model.graph.inputs
-        for dim in value.shape or ()
-        if not isinstance(dim, int)
+        for dim, size in zip(value.shape or (), sizes_of(value) or (), strict=True)
+        if dimension_name(dim)
     }
-    stale = [value for value in values if _is_stale(value, symbols)]
+    stale = [value for value in values if _is_stale(value, named)]
     for value in stale:
         del value.meta[DECLARED]
-    if not stale and any(_only_declared(value) for value in values):
-        propagation.fallback = _declared_rank
+    takes_ranks = is_trusted(model.graph) and not any(map(_varies_in_rank, walk(model.graph)))
+    lacking = (v for v in values if v.type is None or (takes_ranks and v.shape is None))
+    if not stale and any(DECLARED in value.meta for value in lacking):
+        propagation.fallback = _declared_rank if takes_ranks else _declared_type
         _propagate(propagation, model, values)
     return [value.name or "" for value in stale]
+
+
+def has_only_declared_rank(value: ir.Value) -> bool:
+    return value.shape is None and value.meta.get(DECLARED, (None, None))[1] is not None
+
+
+def is_opaque(node: ir.Node, model: ir.Model) -> bool:
+    """Whether only the model's declarations say what a node gives, as for a plugin."""
+    known = node.domain == "com.microsoft" or operator(node) in LIKE_INPUT
+    return schema(node) is None and not known and node.op_identifier() not in model.functions
 
 
 def infer_node(node: ir.Node) -> None:
@@ -77,8 +96,13 @@ def _infer_all(model: ir.Model, values: list[ir.Value]) -> None:
     """ONNX's own inference, which is fast, and does all that a model of static shapes needs."""
     for node in walk(model.graph):
         if node.op_type in ("Loop", "Scan") and (body := node.attributes.get("body")):
-            _loosen_inputs(body.value, carried=node.op_type == "Loop")
-    found = _collect_types(_run_inference(skeleton(model, _given)).graph)
+            _loosen_inputs(body.value, node.op_type == "Loop", is_trusted(model.graph))
+    given = partial(_given, model)
+    proto = skeleton(model, given)
+    for position, value in reversed(list(enumerate(model.graph.initializers.values()))):
+        if is_overridable(value):
+            del proto.graph.initializer[position]
+    found = _collect_types(_run_inference(proto).graph)
     for value in values:
         if value.is_graph_input() and value.graph is model.graph:
             continue
@@ -87,14 +111,18 @@ def _infer_all(model: ir.Model, values: list[ir.Value]) -> None:
             value.shape = ir.Shape(value.const_value.shape.numpy())
         elif not value.is_graph_input() or value.type is None:
             type_proto = found.get(value.name or "")
-            value.type, value.shape = annotation(type_proto) if type_proto else _given(value)
+            value.type, value.shape = annotation(type_proto) if type_proto else given(value)
 
 
-def _loosen_inputs(body: ir.Graph, carried: bool) -> None:
-    """Names may be left from an earlier run, and a carried shape may change between iterations."""
+def _loosen_inputs(body: ir.Graph, is_loop: bool, keeps_ranks: bool) -> None:
+    """A body's inputs get their shapes from the node's, and may change between iterations."""
     for position, value in enumerate(body.inputs):
-        if (shape := dims(value)) is not None:
-            value.shape = ir.Shape([None] * len(shape) if carried and position > 1 else shape)
+        if (shape := dims(value)) is None:
+            continue
+        if is_loop and position < 2:  # the counter and the condition
+            value.shape = ir.Shape(shape)
+        else:
+            value.shape = ir.Shape([None] * len(shape)) if keeps_ranks else None
 
 
 def _run_inference(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -119,21 +147,25 @@ def _collect_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
     return found
 
 
-def _given(value: ir.Value) -> Annotation:
+def _given(model: ir.Model, value: ir.Value) -> Annotation:
     """What inference must be told: inputs, and the outputs of operators that it does not know."""
     node = value.producer()
     if value.is_graph_input():
-        return value.type, value.shape
-    if node is not None and schema(node) is None:
-        return value.meta.get(DECLARED, (value.type, value.shape))
-    return None, None
+        return value.type, proved_shape(value)
+    if node is None or schema(node) is not None:
+        return None, None
+    kind, shape = value.meta.get(DECLARED, (value.type, value.shape))
+    return kind, shape if is_opaque(node, model) or is_trusted(model.graph) else None
 
 
-def _only_declared(value: ir.Value) -> bool:
-    declared_type, declared_shape = value.meta.get(DECLARED, (None, None))
-    return (value.shape is None and declared_shape is not None) or (
-        value.type is None and declared_type is not None
-    )
+def _varies_in_rank(node: ir.Node) -> bool:
+    if operator(node) != "If" or is_constant(node.inputs[0]):
+        return False
+    return any(ranks_differ(*pair) for pair in result_pairs(node))
+
+
+def _declared_type(value: ir.Value) -> Annotation:
+    return value.meta.get(DECLARED, (None, None))[0], None
 
 
 def _declared_rank(value: ir.Value) -> Annotation:
@@ -141,7 +173,7 @@ def _declared_rank(value: ir.Value) -> Annotation:
     return declared_type, None if shape is None else ir.Shape([None] * len(shape))
 
 
-def _is_stale(value: ir.Value, input_symbols: set[str | None]) -> bool:
+def _is_stale(value: ir.Value, named_axes: set[Size]) -> bool:
     declared_type, declared_shape = value.meta.get(DECLARED, (None, None))
     if declared_type is not None and value.type is not None and declared_type != value.type:
         return True
@@ -150,7 +182,7 @@ def _is_stale(value: ir.Value, input_symbols: set[str | None]) -> bool:
     if len(declared_shape) != len(value.shape):
         return True
     return any(
-        said != found if isinstance(found, int) else found.value in input_symbols - {None}
-        for said, found in zip(declared_shape, value.shape, strict=True)
+        said != found if isinstance(found, int) else broadcast_from(found) <= named_axes
+        for said, found in zip(declared_shape, sizes_of(value) or (), strict=True)
         if isinstance(said, int) and said >= 0
     )

@@ -18,6 +18,10 @@ CLASSIC_PORTABILITY = "classic-portability"
 """The name on warnings about what classic TensorRT would refuse, under an assumed target."""
 FP16_HAZARD = "fp16-hazard"
 """The name on findings that come from a model's ranges, and not from a rule."""
+DECLARED_SHAPES = "declared-shapes"
+"""The name on warnings that the rewrites rely on what the model only declares."""
+INVALID_ONNX = "invalid-onnx"
+"""The name on the finding that ONNX's checker refuses the model."""
 
 
 @functools.cache
@@ -70,6 +74,8 @@ def _check_names(rules: Sequence[Rule], settings: Settings) -> None:
         UNSUPPORTED,
         CLASSIC_PORTABILITY,
         FP16_HAZARD,
+        DECLARED_SHAPES,
+        INVALID_ONNX,
     }
     for name in (*settings.select, *settings.ignore):
         if name not in known:

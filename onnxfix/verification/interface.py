@@ -1,11 +1,8 @@
-"""Lines a candidate's inputs and outputs up with the original's, and checks that it is valid."""
+"""Lines a candidate's inputs and outputs up with the original's."""
 
-import onnx
 import onnx_ir as ir
 
-from onnxfix.errors import first_line
 from onnxfix.graph.nodes import runtime_inputs
-from onnxfix.graph.serialize import skeleton
 from onnxfix.graph.stamp import recorded_renames
 
 
@@ -41,15 +38,4 @@ def interface_change(
     for old, new in pairs if not types_may_change else ():
         if old.dtype is not None and new.dtype is not None and old.dtype != new.dtype:
             return f"{new.name!r} has type {new.dtype}, not {old.dtype}"
-    return None
-
-
-def invalidity(model: ir.Model) -> str | None:
-    """What ONNX's checker has against the model, types and shapes included."""
-    proto = skeleton(model)
-    try:
-        onnx.checker.check_model(proto)
-        onnx.shape_inference.infer_shapes(proto, check_type=True, strict_mode=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
-        return first_line(error)
     return None

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxfix.errors import InputError
 from onnxfix.graph.load import is_text
 from onnxfix.graph.save import save
+from onnxfix.graph.validity import invalidity
 from onnxfix.progress import announce
 from onnxfix.results import LEVELS, Level, Step, Verification
 from onnxfix.settings import Settings
@@ -23,7 +24,7 @@ from onnxfix.verification.child import Child, WorkerError, borrow
 from onnxfix.verification.compare import EXACT, Tensors, differences
 from onnxfix.verification.engine_levels import EngineLevels
 from onnxfix.verification.grading import Trial, graded, quantisation_noise
-from onnxfix.verification.interface import interface_change, invalidity, original_output_names
+from onnxfix.verification.interface import interface_change, original_output_names
 from onnxfix.verification.plan import BuildPlan
 from onnxfix.verification.profile import Profile, profile_of_samples
 from onnxfix.verification.reference import Session, Subject

@@ -1,7 +1,8 @@
 import onnx_ir as ir
 
 from onnxfix.errors import Declined
-from onnxfix.graph import Builder, Expr, dims
+from onnxfix.graph import Builder, Expr
+from onnxfix.graph.serialize import DECLARED
 from onnxfix.rewrite import Context, Lowering
 
 
@@ -10,7 +11,8 @@ class SqueezeAxes(Lowering):
 
     Without axes, Squeeze removes every dimension that happens to be 1, so its rank could change
     from run to run, and TensorRT 8 and 10 refuse it. The rank that the model declares for the
-    result shows which axes were meant. With no declared rank, the node is only reported.
+    result shows which axes were meant, and a warning states that assumption. With no declared
+    rank, the node is only reported.
     """
 
     name = "squeeze-axes"
@@ -25,10 +27,11 @@ class SqueezeAxes(Lowering):
     example_target = "8.6"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
-        x, result = op.input(0), dims(node.outputs[0])
-        for removed in ((1,), (1, None)):
+        x, (_, declared) = op.input(0), node.outputs[0].meta.get(DECLARED, (None, None))
+        for removed, when in (((1,), "never"), ((1, None), "always")):
             axes = [axis for axis, size in enumerate(x.shape) if size in removed]
-            if result is not None and len(result) == x.rank - len(axes):
+            if declared is not None and len(declared) == x.rank - len(axes):
+                context.assume(f"the dynamic axes of {x.value.name!r} are {when} 1")
                 return x.squeeze(*axes)
         raise Declined(
             "the model does not say which dynamic dimensions are 1. Name the axes in the source "

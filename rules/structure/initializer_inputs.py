@@ -1,6 +1,8 @@
 from collections.abc import Iterator
 
+from onnxfix.graph.load import repairs_of
 from onnxfix.graph.nodes import runtime_inputs
+from onnxfix.graph.shapes import infer
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 
 
@@ -9,7 +11,8 @@ class InitializerInputs(ModelRule):
 
     Old exporters and keep_initializers_as_inputs=True list them. TensorRT treats them as
     constants and makes no binding for them, while other tools treat them as inputs, so the two
-    disagree about the model's interface. The engine's bindings do not change.
+    disagree about the model's interface. The engine's bindings do not change. With this rule
+    ignored, a caller may still replace the weights, so no rewrite takes them for constants.
     """
 
     name = "initializer-inputs"
@@ -27,3 +30,4 @@ class InitializerInputs(ModelRule):
         model.graph.inputs.clear()
         model.graph.inputs.extend(kept)
         model.ir_version = max(model.ir_version, 4)  # before 4, the listing was required
+        repairs_of(model).stale += infer(model)  # the weights are constants now
