@@ -16,9 +16,12 @@ from onnxfix.rewrite.discovery import FP16_HAZARD
 from onnxfix.rewrite.engine import Outcome, Rewrite
 from onnxfix.settings import Settings
 from onnxfix.targets import Target
+from onnxfix.verification.grading import Lapse
 from onnxfix.verification.verifier import Verdict, Verifier, open_verifier
 
 MIXED_PRECISION = "mixed-precision"
+EDGE_SIZE = "edge-size"
+_EDGE_SIZES_NAMED = 3
 
 
 def convert_unverified(
@@ -52,6 +55,7 @@ def convert_and_verify(
             verdict = verifier.verify(
                 candidate, exact=True, up_to="reference" if conversion else "run"
             )
+        outcome.findings += map(_edge_size, verdict.tolerated[:_EDGE_SIZES_NAMED])
         if conversion is None and (verdict.failed == "precision" or verdict.troubles):
             conversion = _repair(outcome, settings, target)
         if conversion is None or verdict.failed == "equivalence":
@@ -66,6 +70,15 @@ def convert_and_verify(
         advice = "Raise --tolerance, or pass --inputs that are like the real ones."
         converted.findings.append(Finding(rule=MIXED_PRECISION, message=message, advice=advice))
     return converted, verdict, report
+
+
+def _edge_size(lapse: Lapse) -> Finding:
+    return Finding(
+        rule=EDGE_SIZE,
+        message=f"the result differs from the original at one size: {lapse.detail}",
+        advice="If that size can occur, pass it with --min-shapes, and the rewrite is undone.",
+        severity="warning",
+    )
 
 
 def _requested(

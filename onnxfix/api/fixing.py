@@ -1,6 +1,7 @@
 """The part of `apply` that rewrites, verifies, and undoes what is wrong."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -20,6 +21,7 @@ from onnxfix.rewrite.undo import Rewriter
 from onnxfix.settings import Settings, Shapes
 from onnxfix.verification.detection import Choice
 from onnxfix.verification.generate import generate
+from onnxfix.verification.grading import Lapse
 from onnxfix.verification.plan import BuildPlan, plan_build
 from onnxfix.verification.profile import Profile, profile_of_samples, profile_of_shapes
 from onnxfix.verification.samples import read_samples
@@ -76,13 +78,29 @@ def _fix_and_verify(
     rewriter: Rewriter, verifier: Verifier
 ) -> tuple[Outcome, Verdict, PrecisionReport | None]:
     if verifier.settings.verify_each:
+        verifier.tolerates = partial(_is_tolerable, rewriter.run())
         rewriter.check_each_rule(verifier.judge("equivalence"))
     while True:
         announce("rewriting")
         outcome = rewriter.run()
+        verifier.tolerates = partial(_is_tolerable, outcome)
         converted, verdict, report = convert_and_verify(outcome, verifier)
         if not _undo_culprit(rewriter, outcome, verifier, verdict, converted is not outcome):
             return converted, verdict, report
+
+
+def _is_tolerable(outcome: Outcome, lapse: Lapse) -> bool:
+    """A built-in repair is worth more than a size outside the profile at which it fails loudly,
+    has nothing to compute, or breaks an assumption that it states. The result warns of it."""
+    if not lapse.variation.is_resized or _custom_rules(outcome):
+        return False
+    assumes = any(rewrite.assumptions for rewrite in outcome.rewrites)
+    return assumes or lapse.variation.is_empty or not lapse.is_silent
+
+
+def _custom_rules(outcome: Outcome) -> list[str]:
+    builtin = {rule.name for rule in builtin_rules()}
+    return list(dict.fromkeys(r.rule for r in outcome.rewrites if r.rule not in builtin))
 
 
 def _undo_culprit(
@@ -95,8 +113,6 @@ def _undo_culprit(
     if converted and (verdict.failed == "precision" or judge(outcome.model) is None):
         return False  # the fault came with the conversion, after the rewrites
     # An original that fails too gives bisection no start, but the user's rules can still be tried.
-    builtin = {rule.name for rule in builtin_rules()}
-    custom = list(dict.fromkeys(r.rule for r in outcome.rewrites if r.rule not in builtin))
     return rewriter.bisect(outcome.rewrites, judge, failure.detail) or rewriter.undo_any_of(
-        custom, judge, failure.detail
+        _custom_rules(outcome), judge, failure.detail
     )

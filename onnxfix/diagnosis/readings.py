@@ -13,8 +13,7 @@ from onnxfix.rewrite import Context
 from onnxfix.rewrite.discovery import select_rules
 from onnxfix.rewrite.engine import run_rules
 from onnxfix.settings import Settings
-from onnxfix.verification.compare import Difference, difference, worst
-from onnxfix.verification.grading import NOISE_FACTOR
+from onnxfix.verification.compare import NOISE_FACTOR, Difference, difference, worst
 from onnxfix.verification.rounding import TF32_BITS, has_reduced_precision, round_operands, simulate
 
 

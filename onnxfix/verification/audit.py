@@ -46,6 +46,7 @@ class Audit:
         self._sketches: list[Tensors] = []
 
     def instrument(self, model: ir.Model) -> None:
+        self._peaks, self._sketches = [], []
         self._roundings = simulate(model, tf32=True)
         probes = Probes(model)
         self._measured = probes.add_peaks(rounding.before for rounding in self._roundings)

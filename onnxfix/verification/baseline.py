@@ -1,50 +1,70 @@
-"""What the original model computes, on the samples that candidates are judged by."""
+"""What the original model computes, on the inputs that candidates are judged by."""
 
 import itertools
+import time
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import onnx_ir as ir
 
 from onnxfix.errors import InputError
-from onnxfix.graph import walk
-from onnxfix.graph.nodes import operator, runtime_inputs
+from onnxfix.graph.branches import is_container
+from onnxfix.graph.nodes import runtime_inputs
 from onnxfix.progress import announce
 from onnxfix.settings import Settings, Shapes
 from onnxfix.verification.child import WorkerDied, WorkerError
-from onnxfix.verification.compare import Tensors, differences, renamed, worst
-from onnxfix.verification.generate import STYLES, generate
+from onnxfix.verification.compare import EXACT, Tensors, differences
+from onnxfix.verification.exploration import Exploration
+from onnxfix.verification.generate import STYLES, Style, generate
+from onnxfix.verification.noise import Noise, NoiseMeter
 from onnxfix.verification.reference import Session, Subject
-from onnxfix.verification.rounding import QUANTIZERS, TF32_BITS, round_operands
 from onnxfix.verification.samples import Feeds, read_samples
 from onnxfix.verification.sizes import requested_shapes, shape_ladder
+from onnxfix.verification.variations import Variation, Varier
 
 MAX_REAL_SAMPLES = 16
-_LAST_BITS_DROPPED = 22
 
 SessionOpener = Callable[..., Session]
 
 
 class Baseline:
-    """`unavailable` says why there is none, if the original cannot be run."""
+    """`unavailable` says why there is none, if the original cannot be run.
 
-    def __init__(self, original: Subject, settings: Settings, open_session: SessionOpener) -> None:
-        self._original, self._open = original, open_session
+    Every level compares the `samples`. The `variations` are compared on the CPU, in FP32, and are
+    made only when it `explores`.
+    """
+
+    def __init__(
+        self,
+        original: Subject,
+        settings: Settings,
+        open_session: SessionOpener,
+        explores: bool = False,
+    ) -> None:
+        self.original, self._open_session = original, open_session
         self.requested = requested_shapes(original.model, settings)
         real = read_samples(settings.inputs, runtime_inputs(original.model))
         self.samples: list[Feeds] = list(itertools.islice(real, MAX_REAL_SAMPLES))
         self.real_count = len(self.samples)
         self.expected: list[Tensors] = []
+        self.variations: list[Variation] = []
+        self.unresponsive: list[str] = []
+        """The outputs that no generated input changes, although the graph says that one might."""
+        self.containers = {v.name or "" for v in original.model.graph.outputs if is_container(v)}
         self.unavailable: str | None = None
         self.dropped_outputs: list[str] = []
         self.notes: list[str] = []
+        self.threads = 0
+        """How many onnxruntime may use; 0 leaves that to it."""
+        self._was_repeated = False
+        self._slowest = 0.0
         if unused := sum(1 for _ in real):
             self.notes.append(
                 f"The first {self.real_count} of {self.real_count + unused} samples were compared."
             )
         announce("running the original")
         try:
-            self._run_original()
+            self._run_original(explores)
         except WorkerError as error:
             self.unavailable = f"the original cannot be run on the CPU: {error}"
             self.expected = []
@@ -52,39 +72,98 @@ class Baseline:
                 shapes = next(shape_ladder(original.model, self.requested))
                 self.samples += [generate(original.model, s, n) for n, s in enumerate(shapes)]
 
-    def tf32_error(self, candidate: Subject, names: Mapping[str, str]) -> float:
-        """The error that TF32 alone would cause in `candidate`, whose outputs `names` renames."""
-        return self._error_of(lambda model: round_operands(model, TF32_BITS), 1, candidate, names)
-
     @cached_property
-    def rounding_error(self) -> float:
-        """The error that float32's last bits cause, where quantisation amplifies them."""
-        if not any(operator(node) in QUANTIZERS for node in walk(self._original.model.graph)):
-            return 0.0
-        return self._error_of(lambda model: round_operands(model, _LAST_BITS_DROPPED))
+    def noises(self) -> list[Noise]:
+        """The original's own. A gap's `sample` counts the samples, then the variations."""
+        return self._meter(self.original, self.variations).own_noises(self.original.model)
+
+    def tf32_noise(self, candidate: Subject, names: Mapping[str, str]) -> Noise:
+        """What TF32 alone would cause in `candidate`, whose outputs `names` renames."""
+        return self._meter(candidate, []).tf32(names)
 
     @cached_property
     def is_random(self) -> bool:
         """Whether the outputs depend on random nodes, for these samples."""
-        return self._original.random and self._error_of(seed=2) > 0
+        meter = self._meter(self.original, [])
+        return self.original.random and any(gap.error for gap in meter.effects(seed=2))
 
-    def _run_original(self) -> None:
-        session = self._open(self._original)
+    def repeat_on_one_thread(self) -> bool:
+        """Some of onnxruntime's kernels race. If that shows, it stays on one thread from here on.
+
+        Returns whether the expected results changed. Only the first call does anything.
+        """
+        if self._was_repeated:
+            return False
+        self._was_repeated = True
+        announce("running the original on one thread")
+        feeds, before = self._all(self.variations)
+        try:
+            session = self.open(self.original, threads=1)
+            after = [session.run(sample) for sample in feeds]
+        except WorkerError:
+            return False
+        session.discard()
+        if not any(gap.exceeds(EXACT) for gap in differences(before, after)):
+            return False
+        self.use_one_thread()
+        self.expected = after[: len(self.samples)]
+        for variation, outputs in zip(self.variations, after[len(self.samples) :], strict=True):
+            variation.expected = outputs
+        self.__dict__.pop("noises", None)
+        return True
+
+    def use_one_thread(self) -> None:
+        self.threads = 1
+        self.notes.append("onnxruntime's results vary with its threads, so it ran on one.")
+
+    def open(self, subject: Subject, **options: object) -> Session:
+        return self._open_session(subject, **{"threads": self.threads} | options)
+
+    def _all(self, variations: list[Variation]) -> tuple[list[Feeds], list[Tensors]]:
+        feeds = [*self.samples, *(variation.feeds for variation in variations)]
+        return feeds, [*self.expected, *(variation.expected for variation in variations)]
+
+    def _meter(self, subject: Subject, variations: list[Variation]) -> NoiseMeter:
+        return NoiseMeter(partial(self.open, subject), *self._all(variations), len(self.samples))
+
+    def _run_original(self, explores: bool) -> None:
+        session, model = self.open(self.original), self.original.model
         self.dropped_outputs = session.dropped_outputs
         if session.fallback:
             self.notes.append(f"onnxruntime cannot load the original {session.fallback}.")
         for number, feeds in enumerate(self.samples, 1):
             try:
-                self.expected.append(session.run(feeds))
+                self.expected.append(self._timed(session, feeds))
             except WorkerDied:
                 raise
             except WorkerError as error:
                 raise InputError(f"the original fails on sample {number}: {error}") from None
-        if not self.samples or self.requested:
-            self._add_generated(session, self._original.model)
+        style = self._add_generated(session, model) if not self.samples or self.requested else None
+        if explores:
+            self._explore(session, None if self.real_count else style)
         session.discard()
 
-    def _add_generated(self, session: Session, model: ir.Model) -> None:
+    def _explore(self, session: Session, style: Style | None) -> None:
+        """Only generated samples, which have a `style`, are varied."""
+        model = self.original.model
+        found = Exploration(model, self.samples, self.expected, self._slowest)
+        varier = style and partial(Varier, model, style=style, may_resize=not self.requested)
+        found.cover_branches(partial(self.open, self.original), varier)
+        if varier:
+            found.vary(session, varier(self.samples[0]))
+        # The last sample has the shapes that the engine is tuned for.
+        self.samples[-1:-1] = (variation.feeds for variation in found.promoted)
+        self.expected[-1:-1] = (variation.expected for variation in found.promoted)
+        self.variations, self.unresponsive = found.variations, found.unresponsive
+        self.notes += found.notes
+
+    def _timed(self, session: Session, feeds: Feeds) -> Tensors:
+        started = time.monotonic()
+        outputs = session.run(feeds)
+        self._slowest = max(self._slowest, time.monotonic() - started)
+        return outputs
+
+    def _add_generated(self, session: Session, model: ir.Model) -> Style:
         errors: list[WorkerError] = []
         for style, shapes in itertools.product(STYLES, shape_ladder(model, self.requested)):
             distinct = _at_least_two(shapes)
@@ -95,33 +174,17 @@ class Baseline:
                     raise
                 continue
             try:
-                self.expected += [session.run(feeds) for feeds in samples]
+                self.expected += [self._timed(session, feeds) for feeds in samples]
             except WorkerDied:
                 raise
             except WorkerError as error:
                 errors.append(error)
             else:
                 self.samples += samples
-                return
+                return style
         if self.requested:
             raise InputError(f"the original fails at the given shapes: {errors[0]}")
         raise WorkerError(f"no generated input suits it; pass --inputs or --shape ({errors[0]})")
-
-    def _error_of(
-        self,
-        edit: Callable[[ir.Model], object] | None = None,
-        seed: int = 1,
-        subject: Subject | None = None,
-        names: Mapping[str, str] | None = None,
-    ) -> float:
-        try:
-            session = self._open(subject or self._original, edit=edit, seed=seed)
-            outputs = (renamed(session.run(feeds), names or {}) for feeds in self.samples)
-            found = differences(self.expected, outputs)
-        except WorkerError:
-            return 0.0
-        session.discard()
-        return worst(item for item in found if item.problem is None).error
 
 
 def _at_least_two(shapes: list[Shapes]) -> list[Shapes]:

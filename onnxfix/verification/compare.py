@@ -1,8 +1,8 @@
 """Measures how far one model's outputs are from another's."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,8 +16,13 @@ EXACT = 1e-4
 # One element may be this many tolerances off, relative to the largest. The L2 error alone would
 # overlook a few wrong elements among millions.
 _PEAK_FACTOR = 10
-# Masks hold -3.4e38, which would swamp the norm, and stands for infinity.
+# A measured noise predicts the size of an error, not its value, so it is allowed a few times.
+NOISE_FACTOR = 4
+# Masks hold -3.4e38 where another form of the same model has an infinity.
 EFFECTIVELY_INFINITE = 1e30
+# Masks such as -1e4 would swamp the norm. They start here, some empty octaves above the rest.
+_SMALLEST_MASK_OCTAVE = 14
+_OCTAVES_APART = 4
 
 
 @dataclass(frozen=True)
@@ -30,13 +35,18 @@ class Difference:
     problem: str | None = None
     """A difference that no tolerance covers, such as another shape."""
     discrete: bool = False
+    sample: int = 0
 
-    def exceeds(self, tolerance: float) -> bool:
-        if self.problem is not None or self.error > tolerance:
+    def exceeds(self, tolerance: float, noise: "Difference | None" = None) -> bool:
+        error, peak = (noise.error, noise.peak) if noise else (0, 0)
+        if self.problem is not None or self.error > max(tolerance, NOISE_FACTOR * error):
             return True
         # Rounding may flip a tie in an index, but reordered float32 arithmetic must not.
-        strict = tolerance <= EXACT
-        return strict and (self.error > 0 if self.discrete else self.peak > _PEAK_FACTOR * EXACT)
+        if tolerance > EXACT:
+            return False
+        if self.discrete:
+            return self.error > NOISE_FACTOR * error
+        return self.peak > max(_PEAK_FACTOR * EXACT, NOISE_FACTOR * peak)
 
     def __str__(self) -> str:
         if self.problem is not None:
@@ -57,30 +67,48 @@ def difference(name: str, expected: Array, actual: Array | None) -> Difference:
             name, float(np.mean(expected != actual)) if actual.size else 0, discrete=True
         )
     want, got = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
-    ordinary = np.abs(want) < EFFECTIVELY_INFINITE
-    if not np.isfinite(got[ordinary]).all():
-        return Difference(name, math.inf, problem="has NaN or infinity where the original has none")
-    if not np.array_equal(_saturated(want[~ordinary]), _saturated(got[~ordinary]), equal_nan=True):
-        return Difference(name, math.inf, problem="differs where the original is NaN or infinite")
-    want, gap = want[ordinary], np.abs(want[ordinary] - got[ordinary])
-    if not gap.any():
-        return Difference(name)
-    # Against an all-zero original, the error is absolute.
-    norm, largest = float(np.linalg.norm(want)) or 1.0, float(np.abs(want).max()) or 1.0
-    return Difference(name, float(np.linalg.norm(gap)) / norm, float(gap.max()) / largest)
+    finite = np.isfinite(want) & np.isfinite(got)
+    if not finite.all():
+        odd_want, odd_got = _saturated(want[~finite]), _saturated(got[~finite])
+        if (np.abs(odd_want) < EFFECTIVELY_INFINITE).any():
+            problem = "has NaN or infinity where the original has none"
+            return Difference(name, math.inf, problem=problem)
+        if not np.array_equal(odd_want, odd_got, equal_nan=True):
+            problem = "differs where the original is NaN or infinite"
+            return Difference(name, math.inf, problem=problem)
+        want, got = want[finite], got[finite]
+    errors, peaks = zip(*(_errors(want[part], got[part]) for part in _tiers(want)), strict=True)
+    return Difference(name, max(errors), max(peaks))
 
 
-def differences(expected: Iterable[Tensors], actual: Iterable[Tensors]) -> list[Difference]:
-    """One for each output of each sample."""
-    return [
-        difference(name, array, got.get(name))
-        for want, got in zip(expected, actual, strict=True)
-        for name, array in want.items()
-    ]
+def differences(
+    expected: Iterable[Tensors], actual: Iterable[Tensors], containers: Collection[str] = ()
+) -> list[Difference]:
+    """One for each output of each sample, and for each surplus element of the `containers`."""
+    found: list[Difference] = []
+    for sample, (want, got) in enumerate(zip(expected, actual, strict=True)):
+        gaps = [difference(name, array, got.get(name)) for name, array in want.items()]
+        gaps += [
+            Difference(name, math.inf, problem="is an element that the original lacks")
+            for name in got
+            if name not in want and (name in containers or container_of(name) in containers)
+        ]
+        found += (replace(gap, sample=sample) for gap in gaps)
+    return found
+
+
+def container_of(name: str) -> str:
+    """The sequence that an output such as `y_0` would be an element of."""
+    stem, _, position = name.rpartition("_")
+    return stem if position.isdigit() else name
 
 
 def renamed(outputs: Tensors, names: Mapping[str, str]) -> Tensors:
-    return {names.get(name, name): array for name, array in outputs.items()}
+    def original(name: str) -> str:
+        stem = name if name in names else container_of(name)
+        return names.get(stem, stem) + name[len(stem) :]
+
+    return {original(name): array for name, array in outputs.items()}
 
 
 def worst(found: Iterable[Difference]) -> Difference:
@@ -99,6 +127,27 @@ def uninformative_outputs(expected: list[Tensors]) -> list[str]:
     """The outputs that are empty, zero or not finite throughout, which any model would match."""
     names = dict.fromkeys(name for sample in expected for name in sample)
     return [n for n in names if not any(_informs(s[n]) for s in expected if n in s)]
+
+
+def _tiers(want: Array) -> list[Array | slice]:
+    """The ordinary elements, and each group of far larger ones, to be compared apart."""
+    if np.abs(want).max(initial=0) < 2.0 ** (_SMALLEST_MASK_OCTAVE - 1):
+        return [slice(None)]
+    octaves = np.maximum(np.frexp(want)[1], 0)
+    used = np.flatnonzero(np.bincount(octaves))
+    starts = used[1:][(np.diff(used) > _OCTAVES_APART) & (used[1:] >= _SMALLEST_MASK_OCTAVE)]
+    tiers = np.searchsorted(starts, octaves, side="right")
+    return [tiers == tier for tier in range(len(starts) + 1)]
+
+
+def _errors(want: Array, got: Array) -> tuple[float, float]:
+    """The L2 error and the largest one. Against zeros they are absolute."""
+    largest = float(np.abs(want).max(initial=0)) or 1.0
+    with np.errstate(over="ignore"):
+        want = want / largest
+        gap = np.abs(got / largest - want)
+        norm = float(np.linalg.norm(want)) or 1.0
+        return float(np.linalg.norm(gap)) / norm, float(gap.max(initial=0))
 
 
 def _saturated(array: Array) -> Array:

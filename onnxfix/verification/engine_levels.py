@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 import onnx_ir as ir
 
@@ -16,8 +16,9 @@ from onnxfix.verification.baseline import Baseline
 from onnxfix.verification.build_errors import explain, explain_death, needs_gpu
 from onnxfix.verification.child import WorkerDied, WorkerError
 from onnxfix.verification.compare import EXACT, differences
-from onnxfix.verification.grading import Noise, Trial, graded, quantisation_noise
+from onnxfix.verification.grading import Trial, graded
 from onnxfix.verification.lowered_copy import Gap, find_gap
+from onnxfix.verification.noise import Noise
 from onnxfix.verification.plan import plan_build
 from onnxfix.verification.profile import Profile
 from onnxfix.verification.reference import Subject
@@ -158,11 +159,14 @@ class EngineLevels:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
         claim = f"the engine matches the original on {found.gpu}"
         gaps, tolerance = differences(baseline.expected, outputs), self._tolerance(trial.subject)
-        grade = partial(graded, baseline, "run", trial, tolerance=tolerance, claim=claim)
-        noise = self._noise(trial)
+        if any(gap.exceeds(tolerance) for gap in gaps) and baseline.repeat_on_one_thread():
+            gaps = differences(baseline.expected, outputs)
+        noises = self._noises(trial)
+        grade = partial(
+            graded, baseline, "run", trial, tolerance=tolerance, claim=claim, noises=noises
+        )
         suspects = (gap for gap in gaps if gap.exceeds(tolerance))
-        wrong = {gap.output for gap in suspects if grade([gap], noise=noise).status != "passed"}
-        return grade(gaps, noise=noise), wrong
+        return grade(gaps), {gap.output for gap in suspects if grade([gap]).status != "passed"}
 
     def _why_not_run(self, subject: Subject) -> str | None:
         unknown = self.baseline.unavailable or subject.plugins
@@ -174,11 +178,11 @@ class EngineLevels:
     def _uses_tf32(self, trial: Trial) -> bool:
         return trial.plan is not None and trial.plan.tf32 and may_use_tf32(trial.subject.model)
 
-    def _noise(self, trial: Trial) -> Noise:
+    def _noises(self, trial: Trial) -> list[Noise]:
         """TF32 is allowed for only once its flag is cleared: some releases use it regardless."""
         if trial.subject.reduced or self._uses_tf32(trial):
-            return quantisation_noise(self.baseline)
-        return "TF32 rounding", cache(partial(self.baseline.tf32_error, trial.subject, trial.names))
+            return self.baseline.noises
+        return [self.baseline.tf32_noise(trial.subject, trial.names), *self.baseline.noises]
 
     def _excused(self, attempt: _Attempt, trial: Trial, gap: Gap, copy: str) -> _Attempt:
         """Only a failure that the gap cannot account for stands. `copy` says what was built."""

@@ -1,21 +1,36 @@
 """Turns measured differences into a step that passed, failed or shows nothing."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from onnxfix.results import Level, Step
 from onnxfix.verification.audit import Trouble
 from onnxfix.verification.baseline import Baseline
-from onnxfix.verification.compare import Difference, Tensors, renamed, uninformative_outputs, worst
+from onnxfix.verification.compare import (
+    NOISE_FACTOR,
+    Difference,
+    Tensors,
+    renamed,
+    uninformative_outputs,
+    worst,
+)
+from onnxfix.verification.noise import Noise
 from onnxfix.verification.plan import BuildPlan
 from onnxfix.verification.reference import Subject
+from onnxfix.verification.variations import Variation
 
-# Simulated rounding predicts the size of an error, not its value, so it is allowed a few times.
-NOISE_FACTOR = 4
 # When noise alone accounts for this much, a match within it shows nothing.
 _MEANINGLESS = 0.25
 
-Noise = tuple[str, Callable[[], float]]
+
+@dataclass(frozen=True)
+class Lapse:
+    """A variation on which a candidate differs, although it matches on the samples."""
+
+    variation: Variation
+    detail: str
+    is_silent: bool
+    """The candidate ran, and gave other results."""
 
 
 @dataclass
@@ -29,13 +44,10 @@ class Trial:
     """What the simulation found inside the model."""
     precision: Step | None = None
     plan: BuildPlan | None = None
+    tolerated: list[Lapse] = field(default_factory=list)
 
     def as_original(self, outputs: Tensors) -> Tensors:
         return renamed(outputs, self.names)
-
-
-def quantisation_noise(baseline: Baseline) -> Noise:
-    return "quantisation's own sensitivity", lambda: baseline.rounding_error
 
 
 def graded(
@@ -45,33 +57,52 @@ def graded(
     found: list[Difference],
     tolerance: float,
     claim: str,
-    noise: Noise,
+    noises: Sequence[Noise],
 ) -> Step:
-    """`noise` names a cause of harmless error and measures it, only if it comes to that."""
+    """`found` holds the differences on the samples."""
     largest = worst(found)
     error = None if largest.problem else largest.error
-    if excess := [item for item in found if item.exceeds(tolerance)]:
-        cause, measured = noise[0], 0.0 if largest.problem else noise[1]()
-        allowed = max(tolerance, NOISE_FACTOR * measured)
-        if any(item.exceeds(allowed) for item in excess):
-            limit = "" if largest.problem else f", where {allowed:.2g} is allowed"
-            return Step(level=level, status="failed", detail=f"{worst(excess)}{limit}", error=error)
-        if largest.error > _MEANINGLESS:
-            detail = f"{largest}, but {cause} alone gives {measured:.2g}"
+    if largest.problem:
+        return Step(level=level, status="failed", detail=str(largest))
+    excess = [gap for gap in found if gap.exceeds(tolerance)]
+    if wrong := [gap for gap in excess if explanation(gap, tolerance, noises) is None]:
+        gap = worst(wrong)
+        allowed = max(tolerance, *(NOISE_FACTOR * noise.measure(gap).error for noise in noises))
+        detail = f"{gap}, where {allowed:.2g} is allowed"
+        return Step(level=level, status="failed", detail=detail, error=error)
+    if excess and (noise := explanation(gap := worst(excess), tolerance, noises)):
+        measured = noise.measure(gap).error
+        if gap.error > _MEANINGLESS:
+            detail = f"{gap}, but {noise.cause} alone gives {measured:.2g}"
             return Step(level=level, status="inconclusive", detail=detail, error=error)
-        claim += f", within {cause} (which alone gives {measured:.2g})"
+        claim += f", within {noise.cause} (which alone gives {measured:.2g})"
     if doubt := _doubt(baseline, trial):
         return Step(level=level, status="inconclusive", detail=doubt, error=error)
     return Step(level=level, status="passed", detail=claim, error=error)
+
+
+def explanation(gap: Difference, tolerance: float, noises: Sequence[Noise]) -> Noise | None:
+    """The first harmless cause that accounts for a gap."""
+    for noise in noises:
+        measured = noise.measure(gap)
+        if measured.problem or not gap.exceeds(tolerance, measured):
+            return noise
+    return None
 
 
 def _doubt(baseline: Baseline, trial: Trial) -> str | None:
     """Why a match would prove nothing."""
     if dropped := baseline.dropped_outputs:
         return f"output {dropped[0]!r} comes after a plugin of unknown shape, so was not compared"
+    outputs = {name for sample in baseline.expected for name in sample}
     blank = uninformative_outputs(baseline.expected)
-    if len(blank) == len({name for sample in baseline.expected for name in sample}):
+    stuck = [name for name in baseline.unresponsive if name not in blank]
+    if len(blank) == len(outputs):
         return "the original's outputs are all zero, empty or NaN on these inputs; pass --inputs"
+    if len(blank) + len(stuck) == len(outputs):
+        return "the original's outputs are the same for every input that was tried; pass --inputs"
     if blank:
         trial.notes.append(f"Inconclusive, being all zero, empty or NaN: {', '.join(blank)}.")
+    if stuck:
+        trial.notes.append(f"Inconclusive, being the same for every input: {', '.join(stuck)}.")
     return None

@@ -1,6 +1,7 @@
 """Runs a model file on the CPU, by whatever means can load it."""
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -52,7 +53,10 @@ class Session:
         edit: Callable[[ir.Model], object] | None = None,
         original_names: Mapping[str, str] | None = None,
         seed: int = 1,
+        threads: int = 0,
     ) -> None:
+        """With 0 `threads`, onnxruntime chooses."""
+        self._threads = threads
         self._child, self._timeout, self._subject = child, timeout, subject
         self._path, self._action = subject.path, "open"
         self._inputs = runtime_inputs(subject.model)
@@ -80,7 +84,7 @@ class Session:
             raise WorkerError(second_refusal)
         self.fallback = f"({second_refusal}), so onnx.reference ran it"
 
-    def run(self, feeds: Tensors) -> Tensors:
+    def run(self, feeds: Tensors, timeout: float = math.inf) -> Tensors:
         # Each sample must see the random generators in the same state.
         if self._child.memo.get("open") is not self or self._subject.random:
             self._open()
@@ -90,7 +94,7 @@ class Session:
             if value.dtype is not None
         }
         try:
-            outputs = self._child.call("run", self._timeout, feeds=bound)
+            outputs = self._child.call("run", min(timeout, self._timeout), feeds=bound)
         except WorkerError as error:
             raise type(error)(_tidy(error)) from None
         return dict(_flatten(zip(self._names, outputs, strict=True)))
@@ -103,7 +107,9 @@ class Session:
 
     def _open(self) -> None:
         self._child.memo.pop("open", None)
-        self._names = self._child.call(self._action, self._timeout, path=str(self._path))
+        self._names = self._child.call(
+            self._action, self._timeout, path=str(self._path), threads=self._threads
+        )
         self._child.memo["open"] = self
 
     def _try_open(self) -> str | None:

@@ -18,9 +18,15 @@ _ARITHMETIC = operator_set("""
 
 def shape_inputs(model: ir.Model) -> tuple[str, ...]:
     candidates = [value for value in runtime_inputs(model) if _could_be_sizes(value)]
+    sizes = size_sources(model) if candidates else set()
+    return tuple(value.name or "" for value in candidates if value in sizes)
+
+
+def size_sources(model: ir.Model) -> set[ir.Value]:
+    """The values that set the size of some result, and what they are computed from."""
     pending = [
         value
-        for node in (walk(model.graph) if candidates else ())
+        for node in walk(model.graph)
         for position, value in enumerate(node.inputs)
         if position in _size_operands(node)
     ]
@@ -30,7 +36,7 @@ def shape_inputs(model: ir.Model) -> tuple[str, ...]:
             sizes.add(value)
             if (node := value.producer()) is not None and operator(node) in _ARITHMETIC:
                 pending += node.inputs
-    return tuple(value.name or "" for value in candidates if value in sizes)
+    return sizes
 
 
 def _size_operands(node: ir.Node) -> tuple[int, ...]:

@@ -8,14 +8,19 @@ import onnx_ir as ir
 
 from onnxfix.errors import InputError, did_you_mean
 from onnxfix.graph import attribute, dims, named_input, walk
+from onnxfix.graph.declarations import dimension_name
 from onnxfix.graph.nodes import runtime_inputs
+from onnxfix.graph.serialize import DECLARED
 from onnxfix.settings import Settings, Shapes
 from onnxfix.verification.samples import check_shape
 
 _BATCH_NAME = re.compile(r"batch.*|n|b|bs", re.IGNORECASE)
 # tf2onnx invents a new symbol for each dimension, even for ones that must be equal.
-_ANONYMOUS = re.compile(r"unk__\d+|\?|")
+_ANONYMOUS = re.compile(r"unk__\d+|")
 _MAX_STRIDE = 512
+
+Axis = tuple[str, int]
+"""An input's name, and a position in its shape."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,17 @@ def shape_ladder(model: ir.Model, requested: list[Shapes]) -> Iterator[list[Shap
             yield shapes
 
 
+def axis_groups(model: ir.Model) -> list[list[Axis]]:
+    """The dynamic axes that change together, and then each axis that no name ties to the rest."""
+    groups: dict[str, list[Axis]] = {}
+    for value in runtime_inputs(model):
+        for axis, size in enumerate(dims(value) or ()):
+            if size is None:
+                groups.setdefault(_key(value, axis), []).append((value.name or "", axis))
+    untied = (axes for key, axes in groups.items() if key.startswith("axis ") and len(axes) > 1)
+    return [*groups.values(), *([axis] for axes in untied for axis in axes)]
+
+
 def _assign(model: ir.Model, sizes: _Sizes, given: Shapes) -> Shapes:
     inputs = runtime_inputs(model)
     chosen = {
@@ -113,8 +129,7 @@ def _assign(model: ir.Model, sizes: _Sizes, given: Shapes) -> Shapes:
 def _key(value: ir.Value, axis: int) -> str:
     """Dimensions with one key get one size."""
     assert value.shape is not None
-    dim = value.shape[axis]
-    name = "" if isinstance(dim, int) else str(dim.value or "")
+    name = dimension_name(value.shape[axis]) or ""
     return f"axis {axis}" if _ANONYMOUS.fullmatch(name) else name
 
 
@@ -138,7 +153,7 @@ def _loses_an_axis_of_one(node: ir.Node) -> bool:
     """A Squeeze with no axes, whose result has its declared rank only if no dynamic size is 1."""
     if node.op_type != "Squeeze" or "axes" in node.attributes or any(node.inputs[1:]):
         return False
-    before, after = dims(node.inputs[0]) or (), dims(node.outputs[0])
+    before, (_, after) = dims(node.inputs[0]) or (), node.outputs[0].meta.get(DECLARED, (0, None))
     return None in before and after is not None and len(after) == len(before) - before.count(1)
 
 

@@ -20,10 +20,11 @@ from onnxfix.targets import Target
 from onnxfix.verification import reference, tensorrt
 from onnxfix.verification.audit import Audit, Trouble
 from onnxfix.verification.baseline import Baseline
-from onnxfix.verification.child import Child, WorkerError, borrow
-from onnxfix.verification.compare import EXACT, Tensors, differences
+from onnxfix.verification.child import Child, borrow
+from onnxfix.verification.compare import EXACT
+from onnxfix.verification.cpu_comparison import CpuComparison
 from onnxfix.verification.engine_levels import EngineLevels
-from onnxfix.verification.grading import Trial, graded, quantisation_noise
+from onnxfix.verification.grading import Lapse, Trial
 from onnxfix.verification.interface import interface_change, original_output_names
 from onnxfix.verification.plan import BuildPlan
 from onnxfix.verification.profile import Profile, profile_of_samples
@@ -41,6 +42,7 @@ class Verdict:
     troubles: tuple[Trouble, ...] = ()
     plan: BuildPlan | None = None
     """How the engine was built, if one was tried."""
+    tolerated: tuple[Lapse, ...] = ()
 
 
 class Verifier:
@@ -58,6 +60,8 @@ class Verifier:
         self.scratch, self.trt, self._cpu = scratch, trt, cpu
         self._float_tolerance = float_tolerance
         self._last: Trial | None = None
+        self.tolerates: Callable[[Lapse], bool] = lambda lapse: False
+        """Which differences on a variation are reported, and do not fail the comparison."""
         wanted = settings.verify
         self.levels = LEVELS if wanted in ("auto", "none") else LEVELS[: LEVELS.index(wanted) + 1]
         if wanted in ("build", "run"):
@@ -67,7 +71,11 @@ class Verifier:
 
     @cached_property
     def baseline(self) -> Baseline:
-        return Baseline(self.original, self.settings, self.open_session)
+        return Baseline(self.original, self.settings, self.open_session, explores=True)
+
+    @cached_property
+    def _comparison(self) -> CpuComparison:
+        return CpuComparison(self.baseline, lambda lapse: self.tolerates(lapse))
 
     @cached_property
     def profile(self) -> Profile:
@@ -119,10 +127,10 @@ class Verifier:
             rest += map(self._not_asked, LEVELS[1 + len(rest) :])
         verification = self._summary([first, *rest], trial, "build" in levels)
         failure = verification.failure
-        if failure is None:
-            return Verdict(verification, None, tuple(trial.troubles), trial.plan)
-        failed = check if failure.level == "reference" else failure.level
-        return Verdict(verification, failed, tuple(trial.troubles), trial.plan)
+        failed: Check | None = None
+        if failure is not None:
+            failed = check if failure.level == "reference" else failure.level
+        return Verdict(verification, failed, (*trial.troubles,), trial.plan, (*trial.tolerated,))
 
     def judge(self, check: Check) -> Callable[[ir.Model], str | None]:
         """One check alone, for bisection."""
@@ -184,21 +192,7 @@ class Verifier:
             return Step(level="reference", status="failed", detail=f"it is invalid ONNX: {invalid}")
         if baseline.unavailable:
             return Step(level="reference", status="inconclusive", detail=baseline.unavailable)
-        try:
-            edit = audit.instrument if audit else None
-            session = self.open_session(subject, edit=edit, original_names=trial.names)
-            outputs: Iterator[Tensors] = map(session.run, baseline.samples)
-            outputs = map(audit.record, outputs) if audit else outputs
-            found = differences(baseline.expected, map(trial.as_original, outputs))
-            session.discard()
-        except WorkerError as error:
-            return Step(level="reference", status="failed", detail=f"it does not run: {error}")
-        if session.fallback and subject.path != self.original.path:
-            trial.notes.append(f"onnxruntime cannot load the result {session.fallback}.")
-        if subject.plugins:
-            claim += f", apart from the plugin nodes ({', '.join(subject.plugins)})"
-        noise = quantisation_noise(baseline)
-        return graded(self.baseline, "reference", trial, found, tolerance, claim, noise)
+        return self._comparison.step(trial, audit, tolerance, claim)
 
     def _not_asked(self, level: Level) -> Step:
         return Step(level=level, status="skipped", detail=f"--verify {self.settings.verify}")
@@ -219,7 +213,7 @@ class Verifier:
             else "real"
             if baseline.real_count
             else "generated",
-            samples=len(baseline.samples),
+            samples=len(baseline.samples) + (0 if trial.precision else len(baseline.variations)),
             tensorrt=str(found) if found is not None and not found.cannot_build else None,
             gpu=found.gpu if found is not None and steps[2].status != "skipped" else None,
             notes=tuple(dict.fromkeys(notes)),

@@ -16,10 +16,11 @@ class ReferenceWorker:
     def probe(self) -> dict[str, Any]:
         return {"version": ort.__version__, "providers": ort.get_available_providers()}
 
-    def open(self, path: str) -> list[str]:
+    def open(self, path: str, threads: int) -> list[str]:
         self.release()
         options = ort.SessionOptions()
         options.log_severity_level = 4
+        options.intra_op_num_threads = threads
         # The optimisers would run a different graph from the one under test.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # In file order, a tensor is freed once it has been measured, and not at the end of the run.
@@ -32,7 +33,7 @@ class ReferenceWorker:
         )
         return [output.name for output in self.session.get_outputs()]
 
-    def open_evaluator(self, path: str) -> list[str]:
+    def open_evaluator(self, path: str, threads: int) -> list[str]:
         import onnx
         from onnx.reference import ReferenceEvaluator
         from onnx.reference.op_run import OpRun

@@ -1,0 +1,98 @@
+"""Runs a candidate in onnxruntime, and holds it against the baseline."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from onnxfix.results import Step
+from onnxfix.verification.audit import Audit
+from onnxfix.verification.baseline import Baseline
+from onnxfix.verification.child import WorkerDied, WorkerError
+from onnxfix.verification.compare import Difference, Tensors, differences, worst
+from onnxfix.verification.grading import Lapse, Trial, explanation, graded
+from onnxfix.verification.reference import Session
+
+
+@dataclass
+class _Run:
+    sampled: list[Difference]
+    varied: list[list[Difference] | WorkerError]
+    """For each variation, the differences or why the candidate did not run."""
+    fallback: str | None
+
+    def exceeds(self, tolerance: float) -> bool:
+        varied = (gap for gaps in self.varied if isinstance(gaps, list) for gap in gaps)
+        return any(gap.exceeds(tolerance) for gap in (*self.sampled, *varied))
+
+
+class CpuComparison:
+    def __init__(self, baseline: Baseline, tolerates: Callable[[Lapse], bool]) -> None:
+        self._baseline, self._tolerates = baseline, tolerates
+        self._has_tried_one_thread = False
+
+    def step(self, trial: Trial, audit: Audit | None, tolerance: float, claim: str) -> Step:
+        """With an `audit`, reduced precision is simulated, on the samples alone."""
+        baseline = self._baseline
+        try:
+            run = self._without_races(trial, audit, tolerance)
+        except WorkerError as error:
+            return Step(level="reference", status="failed", detail=f"it does not run: {error}")
+        if run.fallback and trial.subject.path != baseline.original.path:
+            trial.notes.append(f"onnxruntime cannot load the result {run.fallback}.")
+        if plugins := trial.subject.plugins:
+            claim += f", apart from the plugin nodes ({', '.join(plugins)})"
+        step = graded(baseline, "reference", trial, run.sampled, tolerance, claim, baseline.noises)
+        for lapse in self._lapses(run, tolerance) if step.status != "failed" else ():
+            if not self._tolerates(lapse):
+                return Step(level="reference", status="failed", detail=lapse.detail)
+            trial.tolerated.append(lapse)
+        return step
+
+    def _without_races(self, trial: Trial, audit: Audit | None, tolerance: float) -> _Run:
+        baseline = self._baseline
+        run = self._run(trial, audit, baseline.threads)
+        if not run.exceeds(tolerance):
+            return run
+        if baseline.repeat_on_one_thread():
+            return self._run(trial, audit, baseline.threads)
+        if audit or baseline.threads or self._has_tried_one_thread:
+            return run
+        self._has_tried_one_thread = True  # the candidate may race where the original does not
+        if (calm := self._run(trial, audit, threads=1)).exceeds(tolerance):
+            return run
+        baseline.use_one_thread()
+        return calm
+
+    def _run(self, trial: Trial, audit: Audit | None, threads: int) -> _Run:
+        baseline, edit = self._baseline, audit.instrument if audit else None
+        session = baseline.open(
+            trial.subject, edit=edit, original_names=trial.names, threads=threads
+        )
+        outputs: Iterator[Tensors] = map(session.run, baseline.samples)
+        outputs = map(trial.as_original, map(audit.record, outputs) if audit else outputs)
+        sampled = differences(baseline.expected, outputs, baseline.containers)
+        varied = [] if audit else list(self._vary(trial, session))
+        session.discard()
+        return _Run(sampled, varied, session.fallback)
+
+    def _vary(self, trial: Trial, session: Session) -> Iterator[list[Difference] | WorkerError]:
+        baseline = self._baseline
+        for sample, variation in enumerate(baseline.variations, len(baseline.samples)):
+            try:
+                outputs = trial.as_original(session.run(variation.feeds))
+            except WorkerError as error:
+                yield error
+                if isinstance(error, WorkerDied) and not variation.is_resized:
+                    return  # it may hang on the rest too
+                continue
+            gaps = differences([variation.expected], [outputs], baseline.containers)
+            yield [replace(gap, sample=sample) for gap in gaps]
+
+    def _lapses(self, run: _Run, tolerance: float) -> Iterator[Lapse]:
+        baseline = self._baseline
+        for variation, gaps in zip(baseline.variations, run.varied, strict=False):
+            if isinstance(gaps, WorkerError):
+                yield Lapse(variation, f"with {variation.change}, it does not run: {gaps}", False)
+                continue
+            excess = (gap for gap in gaps if gap.exceeds(tolerance))
+            if wrong := [gap for gap in excess if not explanation(gap, tolerance, baseline.noises)]:
+                yield Lapse(variation, f"with {variation.change}, {worst(wrong)}", True)

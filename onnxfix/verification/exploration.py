@@ -1,0 +1,171 @@
+"""Tries variations on the original, and keeps those that it accepts."""
+
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix.verification.branch_coverage import Branch, BranchCoverage
+from onnxfix.verification.child import WorkerError
+from onnxfix.verification.compare import Tensors
+from onnxfix.verification.dependence import data_outputs, responsiveness
+from onnxfix.verification.reference import Session
+from onnxfix.verification.samples import Feeds
+from onnxfix.verification.variations import Variation, Varier
+
+_SECONDS = 60
+_BYTES = 1 << 30
+_MOST_TRIES_FOR_BRANCHES = 256
+# A changed input may keep a loop going, so a variation gets only so much longer than a sample.
+_PATIENCE = 20
+_LEAST_DEADLINE = 10
+_BRANCHES_NAMED = 4
+
+VarierOf = Callable[[Feeds], Varier]
+
+
+class Exploration:
+    """`slowest` is the most seconds that a sample took."""
+
+    def __init__(
+        self, model: ir.Model, samples: Sequence[Feeds], expected: Sequence[Tensors], slowest: float
+    ) -> None:
+        self._model, self._samples, self._expected = model, samples, expected
+        self._deadline = max(_LEAST_DEADLINE, _PATIENCE * slowest)
+        self._seconds = self._bytes = 0.0
+        self._tried = set(map(_fingerprint, samples))
+        self._for_branches: list[Variation] = []
+        self.variations: list[Variation] = []
+        self.promoted: list[Variation] = []
+        """Those that show what no sample does, at a sample's shapes. They join the samples."""
+        self.unresponsive: list[str] = []
+        self.notes: list[str] = []
+
+    def cover_branches(self, open_session: Callable[..., Session], varier: VarierOf | None) -> None:
+        """Look for inputs that take the branches which the samples miss, and name the rest."""
+        coverage = BranchCoverage(self._model)
+        if not coverage.branches:
+            return
+        try:
+            session = open_session(edit=coverage.instrument)
+            taken = set().union(*(coverage.taken(session.run(feeds)) for feeds in self._samples))
+        except WorkerError:
+            self.notes.append("It is not known which branches of the model's Ifs ran.")
+            return
+        missed = [branch for branch in coverage.branches if branch not in taken]
+        resized: list[Branch] = []
+        candidates = self._towards(missed, coverage, varier) if varier else iter(())
+        for variation in islice(candidates, _MOST_TRIES_FOR_BRANCHES):
+            outputs = self._run(session, variation)
+            if new := [b for b in missed if outputs is not None and b in coverage.taken(outputs)]:
+                self._for_branches.append(variation)
+                missed[:] = (branch for branch in missed if branch not in new)
+                resized += new if variation.is_resized else []
+        session.discard()
+        self._name("These never ran, so they were not compared", missed)
+        self._name("These ran only on the CPU, at sizes outside the engine's profile", resized)
+
+    def vary(self, session: Session, varier: Varier) -> None:
+        self._keep(session, self._for_branches, is_optional=False)
+        self.promoted = [variation for variation in self.variations if not variation.is_resized]
+        typical = len(self.variations) + 1  # the first standard variation is like a sample
+        self._keep(session, varier.standard())
+        names = data_outputs(self._model, self._expected[0])
+        if any(self._most_telling(name)[0] < 2 for name in names):
+            self._keep(session, varier.far_scales())
+        for name in names:
+            response, variation = self._most_telling(name)
+            if not response:
+                self.unresponsive.append(name)
+            elif variation and not any(
+                variation is v for v in (*self.variations[:typical], *self.promoted)
+            ):
+                self.promoted.append(variation)
+        self.variations = [v for v in self.variations if not any(v is p for p in self.promoted)]
+
+    def _towards(
+        self, missed: list[Branch], coverage: BranchCoverage, varier: VarierOf
+    ) -> Iterator[Variation]:
+        """An input that takes a new branch is varied in turn, to reach the Ifs inside it."""
+        bases, done = [*self._samples[:1], *self._samples[-1:]], 0
+        for base in bases:
+            varied = varier(base)
+            is_resized = not any(_shapes(base) == _shapes(feeds) for feeds in self._samples)
+            for source in (
+                varied.standard,
+                lambda v=varied: v.around(*coverage.conditions(missed)),
+            ):
+                for variation in source():
+                    if not missed or self._seconds > _SECONDS / 2:
+                        return
+                    variation.is_resized |= is_resized
+                    yield variation
+            bases += (variation.feeds for variation in self._for_branches[done:])
+            done = len(self._for_branches)
+
+    def _keep(
+        self, session: Session, variations: Iterable[Variation], is_optional: bool = True
+    ) -> None:
+        for variation in variations:
+            if (fingerprint := _fingerprint(variation.feeds)) in self._tried:
+                continue
+            if is_optional and (self._seconds > _SECONDS or self._bytes > _BYTES):
+                self.notes.append("The model is large, so fewer generated inputs were compared.")
+                return
+            self._tried.add(fingerprint)
+            if (outputs := self._run(session, variation)) is not None:
+                variation.expected = outputs
+                self.variations.append(variation)
+                self._bytes += sum(a.nbytes for a in (*variation.feeds.values(), *outputs.values()))
+
+    def _run(self, session: Session, variation: Variation) -> Tensors | None:
+        """None if the original refuses the input, or gives a NaN or an overflow for it alone."""
+        started = time.monotonic()
+        try:
+            outputs = session.run(variation.feeds, self._deadline)
+        except WorkerError:
+            return None
+        finally:
+            self._seconds += time.monotonic() - started
+        is_lost = partial(_has_lost_values, overflow=variation.is_scaled)
+        spoilt = (name for name, array in outputs.items() if is_lost(array))
+        is_usual = (any(n in s and is_lost(s[n]) for s in self._expected) for n in spoilt)
+        return outputs if all(is_usual) else None
+
+    def _most_telling(self, name: str) -> tuple[int, Variation | None]:
+        """How well an output responds, and the first variation to show that if no sample does."""
+        first, shapes = self._expected[0][name], _shapes(self._samples[0])
+        options: list[tuple[Feeds, Tensors, Variation | None]] = [
+            *((f, e, None) for f, e in zip(self._samples[1:], self._expected[1:], strict=True)),
+            *((v.feeds, v.expected, v) for v in self.variations),
+        ]
+        best: tuple[int, Variation | None] = (0, None)
+        for feeds, outputs, variation in options:
+            if best[0] < 2 and _shapes(feeds) == shapes:
+                found = responsiveness(first, outputs.get(name))
+                best = (found, variation) if found > best[0] else best
+        return best
+
+    def _name(self, claim: str, branches: list[Branch]) -> None:
+        if branches:
+            more = len(branches) - _BRANCHES_NAMED
+            named = ", ".join(map(str, branches[:_BRANCHES_NAMED]))
+            self.notes.append(f"{claim}: {named}{f' and {more} more' if more > 0 else ''}.")
+
+
+def _shapes(feeds: Feeds) -> list[tuple[int, ...]]:
+    return [feeds[name].shape for name in sorted(feeds)]
+
+
+def _fingerprint(feeds: Feeds) -> tuple[object, ...]:
+    return tuple((feeds[name].shape, zlib.crc32(feeds[name].tobytes())) for name in sorted(feeds))
+
+
+def _has_lost_values(array: np.ndarray, overflow: bool) -> bool:
+    if array.dtype.kind != "f":
+        return False
+    return not np.isfinite(array).all() if overflow else bool(np.isnan(array).any())
