@@ -33,7 +33,7 @@ from onnxfix.verification.verifier import Verdict, Verifier, open_verifier
 def fix(
     path: Path, model: ir.Model, settings: Settings, choice: Choice, result: Result
 ) -> tuple[Outcome, BuildPlan]:
-    target, plan = choice.target, None
+    target, plan, tf32 = choice.target, None, True
     requested = requested_shapes(model, settings)
     repairs = unasked_repairs(Context(model, target, settings))
     if settings.verify == "none":
@@ -47,7 +47,7 @@ def fix(
             rewriter = make_rewriter(path, load(path), settings, target)
             outcome, verdict, result.precision = _fix_and_verify(rewriter, verifier)
             result.verification, plan = verdict.verification, verdict.plan
-            profile = verifier.profile
+            profile, tf32 = verifier.profile, verifier.allows_tf32
     result.undone = rewriter.undone
     reported = {rewrite.rule for rewrite in outcome.rewrites}
     outcome.rewrites[:0] = [repair for repair in repairs if repair.rule not in reported]
@@ -56,7 +56,7 @@ def fix(
         outcome.findings.append(replace(invalid, severity="warning") if builds else invalid)
     if outcome.rewrites:
         record_rules(outcome.model, (rewrite.rule for rewrite in outcome.rewrites), target.name)
-    return outcome, plan or plan_build(outcome.model, profile, choice.libraries)
+    return outcome, plan or plan_build(outcome.model, profile, choice.libraries, tf32)
 
 
 def _unverified_profile(model: ir.Model, settings: Settings, requested: list[Shapes]) -> Profile:

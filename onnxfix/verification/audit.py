@@ -39,7 +39,8 @@ class Trouble:
 class Audit:
     """Pass `instrument` to a session as its edit, and each of its results through `record`."""
 
-    def __init__(self) -> None:
+    def __init__(self, tf32: bool = True) -> None:
+        self._tf32 = tf32
         self._roundings: list[Rounding] = []
         self._measured: list[ir.Value] = []
         self._peaks: list[dict[ir.Value, float]] = []
@@ -47,7 +48,7 @@ class Audit:
 
     def instrument(self, model: ir.Model) -> None:
         self._peaks, self._sketches = [], []
-        self._roundings = simulate(model, tf32=True)
+        self._roundings = simulate(model, self._tf32)
         probes = Probes(model)
         self._measured = probes.add_peaks(rounding.before for rounding in self._roundings)
         probes.add_sketches(rounding.after for rounding in self._roundings)

@@ -63,14 +63,14 @@ class EngineLevels:
     def stands_in(self) -> bool:
         return not self.installation.target.releases.overlaps(self.target.releases)
 
-    def start(self, trial: Trial, run: bool) -> None:
+    def start(self, trial: Trial, run: bool, allows_tf32: bool = True) -> None:
         """The build goes on alongside the caller. `run` is whether the engine is to be run."""
         subject, found = trial.subject, self.installation
         if found.cannot_build:
             return
         strict = self._tf32_has_failed or self._tolerance(subject) <= EXACT
         runs = run and self._why_not_run(subject) is None
-        tf32 = not (runs and strict and may_use_tf32(subject.model))
+        tf32 = allows_tf32 and not (runs and strict and may_use_tf32(subject.model))
         trial.plan = plan_build(subject.model, self.profile, found.libraries, tf32)
         self.trt.start_build(subject.path, trial.plan)
 
@@ -87,7 +87,7 @@ class EngineLevels:
             return self._excused(attempt, trial, gap, "").steps
         with self.staged(copy) as subject:
             second = Trial(subject, trial.names)
-            self.start(second, run)
+            self.start(second, run, trial.plan is None or trial.plan.tf32)
             retried = self._excused(self._attempt(second, run), trial, gap, gap.describe_copy())
         if attempt.build.status == "passed":
             retried.build = attempt.build

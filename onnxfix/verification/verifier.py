@@ -21,7 +21,7 @@ from onnxfix.verification import reference, tensorrt
 from onnxfix.verification.audit import Audit, Trouble
 from onnxfix.verification.baseline import Baseline
 from onnxfix.verification.child import Child, borrow
-from onnxfix.verification.compare import EXACT
+from onnxfix.verification.compare import EXACT, Difference
 from onnxfix.verification.cpu_comparison import CpuComparison
 from onnxfix.verification.engine_levels import EngineLevels
 from onnxfix.verification.grading import Lapse, Trial
@@ -29,6 +29,7 @@ from onnxfix.verification.interface import interface_change, original_output_nam
 from onnxfix.verification.plan import BuildPlan
 from onnxfix.verification.profile import Profile, profile_of_samples
 from onnxfix.verification.reference import Session, Subject
+from onnxfix.verification.rounding import may_use_tf32
 from onnxfix.verification.scratch import Scratch, scratch_space
 from onnxfix.verification.tensorrt import TensorRT
 
@@ -60,6 +61,7 @@ class Verifier:
         self.scratch, self.trt, self._cpu = scratch, trt, cpu
         self._float_tolerance = float_tolerance
         self._last: Trial | None = None
+        self.allows_tf32 = True
         self.tolerates: Callable[[Lapse], bool] = lambda lapse: False
         """Which differences on a variation are reported, and do not fail the comparison."""
         wanted = settings.verify
@@ -114,9 +116,13 @@ class Verifier:
         changed = interface_change(
             self.original.model, candidate.model, trial.names, self.settings.unsafe or not exact
         )
+        allowed_tf32 = self.allows_tf32
         if "build" in levels and not changed:
-            self._engines.start(trial, run="run" in levels)
+            self._engines.start(trial, "run" in levels, self.allows_tf32)
         first, check = self._reference(trial, exact, changed)
+        if "build" in levels and allowed_tf32 and not self.allows_tf32:
+            self.trt.abandon_build()
+            return self.verify(candidate, exact=exact, up_to=up_to)
         if first.status == "failed":
             self.trt.abandon_build()
             rest = [
@@ -145,7 +151,7 @@ class Verifier:
                 elif check == "precision":
                     steps = [self._precision(trial)]
                 else:
-                    self._engines.start(trial, run="run" in self.levels)
+                    self._engines.start(trial, "run" in self.levels, self.allows_tf32)
                     steps = self._engines.finish(trial, run=check == "run")
             return next((step.detail for step in steps if step.status == "failed"), None)
 
@@ -172,8 +178,11 @@ class Verifier:
 
     def _precision(self, trial: Trial) -> Step:
         announce("simulating reduced precision")
-        audit, claim = Audit(), "matches in simulated reduced precision"
+        audit, claim = Audit(self.allows_tf32), "matches in simulated reduced precision"
         step = self._on_cpu(trial, audit, self.settings.budget, claim)
+        if step.status == "failed" and self.allows_tf32 and self._tf32_is_too_coarse(trial):
+            self.allows_tf32 = False
+            return self._precision(trial)
         reopen = partial(self.open_session, trial.subject, original_names=trial.names)
         trial.troubles = audit.troubles(reopen, self.baseline.samples)
         if step.status == "failed" and (step.error is not None or trial.troubles):
@@ -185,6 +194,16 @@ class Verifier:
             return replace(step, detail=f"{step.detail}; first, {first}", node=first.node)
         trial.notes.append(f"The outputs hide it, but {first}.")
         return step
+
+    def _tf32_is_too_coarse(self, trial: Trial) -> bool:
+        """Then no promotion to FP32 can help while TF32 is on."""
+        return may_use_tf32(trial.subject.model) and self._tf32_error > self.settings.budget
+
+    @cached_property
+    def _tf32_error(self) -> float:
+        if self.baseline.unavailable:
+            return 0
+        return self.baseline.tf32_noise(self.original, {}).measure(Difference()).error
 
     def _on_cpu(self, trial: Trial, audit: Audit | None, tolerance: float, claim: str) -> Step:
         subject, baseline = trial.subject, self.baseline
@@ -203,6 +222,8 @@ class Verifier:
             self._engines.installation if used_tensorrt and steps[0].status != "failed" else None
         )
         notes = [*baseline.notes, *trial.notes]
+        if not self.allows_tf32:
+            notes.append(f"TF32 alone gives an error of {self._tf32_error:.2g}, so it must be off.")
         if found is not None and not found.cannot_build and self._engines.stands_in:
             notes.append(f"{found} stood in for {self.target}, which was not run.")
         mixed = 0 < baseline.real_count < len(baseline.samples)
