@@ -15,6 +15,8 @@ Placer = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 # The key in `Value.meta` for the type and shape that the file declared. `Value.type` and
 # `Value.shape` hold what inference found, which is trusted more but is not written back.
 DECLARED = "declared"
+# For an input of a subgraph, a shape with the rank that it had before inference.
+DECLARED_RANK = "declared rank"
 
 
 def reference(tensor: ir.TensorProtocol, location: str, offset: int) -> ir.ExternalTensor:
@@ -34,7 +36,7 @@ def reference(tensor: ir.TensorProtocol, location: str, offset: int) -> ir.Exter
 def as_written(value: ir.Value) -> Annotation:
     """What a saved file says of a value: what the original said, as far as that still holds."""
     if value.is_graph_input():
-        return value.type, value.shape
+        return value.type, value.meta.get(DECLARED_RANK) if value.shape is None else value.shape
     declared_type, declared_shape = value.meta.get(DECLARED, (None, None))
     node = value.producer()
     needed = value.is_graph_output() or (node is not None and schema(node) is None)

@@ -15,7 +15,7 @@ from onnxfix.graph.microsoft import LIKE_INPUT
 from onnxfix.graph.nodes import all_values, attribute, dims, label, operator, schema, walk
 from onnxfix.graph.propagation import INFERENCE_ERRORS, Propagation, annotation
 from onnxfix.graph.sanitize import subgraph_protos
-from onnxfix.graph.serialize import DECLARED, Annotation, skeleton
+from onnxfix.graph.serialize import DECLARED, DECLARED_RANK, Annotation, skeleton
 from onnxfix.graph.windows import spell_out_ceil_mode
 
 _SUBGRAPHS = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",)}
@@ -95,7 +95,8 @@ def _propagate(propagation: Propagation, model: ir.Model, values: list[ir.Value]
 def _infer_all(model: ir.Model, values: list[ir.Value]) -> None:
     """ONNX's own inference, which is fast, and does all that a model of static shapes needs."""
     for node in walk(model.graph):
-        if node.op_type in ("Loop", "Scan") and (body := node.attributes.get("body")):
+        is_inferred = node.op_type == "Loop" or (node.op_type == "Scan" and (node.version or 9) > 8)
+        if is_inferred and (body := node.attributes.get("body")):
             _loosen_inputs(body.value, node.op_type == "Loop", is_trusted(model.graph))
     given = partial(_given, model)
     proto = skeleton(model, given)
@@ -122,7 +123,8 @@ def _loosen_inputs(body: ir.Graph, is_loop: bool, keeps_ranks: bool) -> None:
         if is_loop and position < 2:  # the counter and the condition
             value.shape = ir.Shape(shape)
         else:
-            value.shape = ir.Shape([None] * len(shape)) if keeps_ranks else None
+            value.meta[DECLARED_RANK] = rank = ir.Shape([None] * len(shape))
+            value.shape = rank if keeps_ranks else None
 
 
 def _run_inference(proto: onnx.ModelProto) -> onnx.ModelProto:

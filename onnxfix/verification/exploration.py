@@ -17,7 +17,7 @@ from onnxfix.verification.reference import Session
 from onnxfix.verification.samples import Feeds
 from onnxfix.verification.variations import Variation, Varier
 
-_SECONDS = 60
+_SECONDS = 30
 _BYTES = 1 << 30
 _MOST_TRIES_FOR_BRANCHES = 256
 # A changed input may keep a loop going, so a variation gets only so much longer than a sample.
@@ -100,7 +100,7 @@ class Exploration:
                 lambda v=varied: v.around(*coverage.conditions(missed)),
             ):
                 for variation in source():
-                    if not missed or self._seconds > _SECONDS / 2:
+                    if not missed or self._seconds > _SECONDS / 3:
                         return
                     variation.is_resized |= is_resized
                     yield variation
