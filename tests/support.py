@@ -47,13 +47,17 @@ def draw(model, seed=0, dynamic=2):
 
 def run(model, feeds):
     """The outputs in onnxruntime, in order."""
+    return session_of(model).run(None, feeds)
+
+
+def session_of(model):
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.x64quantprecision", "1")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return ort.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feeds)
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 def assert_same(expected, actual, tolerance=1e-4):

@@ -8,7 +8,6 @@ from onnxfix.errors import InputError
 from onnxfix.graph.load import load
 from onnxfix.results import Result, Verification
 from onnxfix.settings import Options, Settings, make_settings
-from onnxfix.verification.compare import EXACT
 from onnxfix.verification.detection import choose_target
 from onnxfix.verification.reference import Subject
 from onnxfix.verification.verifier import open_verifier
@@ -22,8 +21,9 @@ def verify(original: ModelSource, candidate: ModelSource, **options: Unpack[Opti
     choice = choose_target(settings)
     with on_disk(original) as original_path, on_disk(candidate) as candidate_path:
         model, subject = load(original_path), Subject(candidate_path, load(candidate_path))
-        tolerance = settings.tolerance or EXACT
-        with open_verifier(original_path, model, settings, choice.target, tolerance) as verifier:
+        with open_verifier(
+            original_path, model, settings, choice.target, is_foreign=True
+        ) as verifier:
             verification = verifier.verify(subject, exact=False).verification
     proved = verification.level != "none" and not falls_short(verification, settings)
     return replace(

@@ -70,6 +70,9 @@ def broadcast_from(size: Size) -> frozenset[Size]:
 
 def evaluate(size: Size, known: Mapping[str, int]) -> int | None:
     """The number that a size comes to, given those of its symbols."""
+    if size in _BROADCASTS:
+        numbers = {evaluate(source, known) for source in _BROADCASTS[size]}
+        return None if None in numbers else next(iter(numbers - {1}), 1)
     if size is None or any(name not in known for names in _terms(size) for name in names):
         return None
     return sum(f * math.prod(known[name] for name in names) for names, f in _terms(size).items())

@@ -148,9 +148,11 @@ class Baseline:
         model = self.original.model
         found = Exploration(model, self.samples, self.expected, self._slowest)
         varier = style and partial(Varier, model, style=style, may_resize=not self.requested)
+        if varier:
+            found.choose_base(session, varier)
         found.cover_branches(partial(self.open, self.original), varier)
         if varier:
-            found.vary(session, varier(self.samples[0]))
+            found.vary(session, varier)
         # The last sample has the shapes that the engine is tuned for.
         self.samples[-1:-1] = (variation.feeds for variation in found.promoted)
         self.expected[-1:-1] = (variation.expected for variation in found.promoted)

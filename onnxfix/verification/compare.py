@@ -21,7 +21,7 @@ NOISE_FACTOR = 4
 # Masks hold -3.4e38 where another form of the same model has an infinity.
 EFFECTIVELY_INFINITE = 1e30
 # Masks such as -1e4 would swamp the norm. They start here, some empty octaves above the rest.
-_SMALLEST_MASK_OCTAVE = 14
+SMALLEST_MASK = 2.0**13
 _OCTAVES_APART = 4
 
 
@@ -131,11 +131,11 @@ def uninformative_outputs(expected: list[Tensors]) -> list[str]:
 
 def _tiers(want: Array) -> list[Array | slice]:
     """The ordinary elements, and each group of far larger ones, to be compared apart."""
-    if np.abs(want).max(initial=0) < 2.0 ** (_SMALLEST_MASK_OCTAVE - 1):
+    if np.abs(want).max(initial=0) < SMALLEST_MASK:
         return [slice(None)]
     octaves = np.maximum(np.frexp(want)[1], 0)
     used = np.flatnonzero(np.bincount(octaves))
-    starts = used[1:][(np.diff(used) > _OCTAVES_APART) & (used[1:] >= _SMALLEST_MASK_OCTAVE)]
+    starts = used[1:][(np.diff(used) > _OCTAVES_APART) & (used[1:] > math.log2(SMALLEST_MASK))]
     tiers = np.searchsorted(starts, octaves, side="right")
     return [tiers == tier for tier in range(len(starts) + 1)]
 

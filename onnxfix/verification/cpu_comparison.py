@@ -10,27 +10,35 @@ from onnxfix.verification.child import WorkerDied, WorkerError
 from onnxfix.verification.compare import Difference, Tensors, differences, worst
 from onnxfix.verification.grading import Lapse, Trial, explanation, graded
 from onnxfix.verification.reference import Session
+from onnxfix.verification.variations import Variation
+
+_GROSS_ERROR = 0.1
 
 
 @dataclass
 class _Run:
     sampled: list[Difference]
-    varied: list[list[Difference] | WorkerError]
-    """For each variation, the differences or why the candidate did not run."""
+    varied: list[tuple[Variation, list[Difference] | WorkerError]]
+    """The differences, or why the candidate did not run."""
     fallback: str | None
 
     def exceeds(self, tolerance: float) -> bool:
-        varied = (gap for gaps in self.varied if isinstance(gaps, list) for gap in gaps)
+        varied = (gap for _, gaps in self.varied if isinstance(gaps, list) for gap in gaps)
         return any(gap.exceeds(tolerance) for gap in (*self.sampled, *varied))
 
 
 class CpuComparison:
-    def __init__(self, baseline: Baseline, tolerates: Callable[[Lapse], bool]) -> None:
-        self._baseline, self._tolerates = baseline, tolerates
+    """Reduced precision is judged on the samples, which are what its plan is made for. A candidate
+    that `is_foreign` was not first proved in FP32, so the variations look for gross faults too."""
+
+    def __init__(
+        self, baseline: Baseline, tolerates: Callable[[Lapse], bool], is_foreign: bool
+    ) -> None:
+        self._baseline, self._tolerates, self._is_foreign = baseline, tolerates, is_foreign
         self._has_tried_one_thread = False
 
     def step(self, trial: Trial, audit: Audit | None, tolerance: float, claim: str) -> Step:
-        """With an `audit`, reduced precision is simulated, on the samples alone."""
+        """With an `audit`, reduced precision is simulated."""
         baseline = self._baseline
         try:
             run = self._without_races(trial, audit, tolerance)
@@ -41,7 +49,9 @@ class CpuComparison:
         if plugins := trial.subject.plugins:
             claim += f", apart from the plugin nodes ({', '.join(plugins)})"
         step = graded(baseline, "reference", trial, run.sampled, tolerance, claim, baseline.noises)
-        for lapse in self._lapses(run, tolerance) if step.status != "failed" else ():
+        trial.varied = len(run.varied)
+        limit = max(tolerance, _GROSS_ERROR) if audit else tolerance
+        for lapse in self._lapses(run, limit) if step.status != "failed" else ():
             if not self._tolerates(lapse):
                 return Step(level="reference", status="failed", detail=lapse.detail)
             trial.tolerated.append(lapse)
@@ -70,29 +80,36 @@ class CpuComparison:
         outputs: Iterator[Tensors] = map(session.run, baseline.samples)
         outputs = map(trial.as_original, map(audit.record, outputs) if audit else outputs)
         sampled = differences(baseline.expected, outputs, baseline.containers)
-        varied = [] if audit else list(self._vary(trial, session))
+        varies = self._is_foreign or not audit
+        varied = list(self._vary(trial, session, audit is not None)) if varies else []
         session.discard()
         return _Run(sampled, varied, session.fallback)
 
-    def _vary(self, trial: Trial, session: Session) -> Iterator[list[Difference] | WorkerError]:
+    def _vary(
+        self, trial: Trial, session: Session, is_reduced: bool
+    ) -> Iterator[tuple[Variation, list[Difference] | WorkerError]]:
         baseline = self._baseline
         for sample, variation in enumerate(baseline.variations, len(baseline.samples)):
+            if is_reduced and (variation.is_scaled or variation.may_mask_a_whole_row):
+                continue
             try:
                 outputs = trial.as_original(session.run(variation.feeds))
             except WorkerError as error:
-                yield error
+                yield variation, error
                 if isinstance(error, WorkerDied) and not variation.is_resized:
                     return  # it may hang on the rest too
                 continue
             gaps = differences([variation.expected], [outputs], baseline.containers)
-            yield [replace(gap, sample=sample) for gap in gaps]
+            # In reduced precision one flipped index may be all of a small output.
+            kept = (gap for gap in gaps if not (is_reduced and gap.discrete))
+            yield variation, [replace(gap, sample=sample) for gap in kept]
 
     def _lapses(self, run: _Run, tolerance: float) -> Iterator[Lapse]:
-        baseline = self._baseline
-        for variation, gaps in zip(baseline.variations, run.varied, strict=False):
+        noises = self._baseline.noises
+        for variation, gaps in run.varied:
             if isinstance(gaps, WorkerError):
                 yield Lapse(variation, f"with {variation.change}, it does not run: {gaps}", False)
                 continue
             excess = (gap for gap in gaps if gap.exceeds(tolerance))
-            if wrong := [gap for gap in excess if not explanation(gap, tolerance, baseline.noises)]:
+            if wrong := [gap for gap in excess if not explanation(gap, tolerance, noises)]:
                 yield Lapse(variation, f"with {variation.change}, {worst(wrong)}", True)

@@ -11,6 +11,7 @@ from onnxfix.graph.nodes import operator_set, runtime_inputs, subgraphs
 from onnxfix.verification.compare import EXACT, container_of, difference
 
 _READS_ONLY_SHAPES = operator_set("EyeLike RandomNormalLike RandomUniformLike Shape Size")
+_MOSTLY = 0.9
 
 
 def data_outputs(model: ir.Model, names: Iterable[str]) -> list[str]:
@@ -28,6 +29,12 @@ def responsiveness(first: Array, other: Array | None) -> int:
     """0 if two results are the same, 1 if `other` is saturated, like a one-hot softmax, else 2."""
     if not difference("", first, other).exceeds(EXACT):
         return 0
-    if other is None or other.dtype.kind != "f":
-        return 2
-    return 1 if (np.abs(other - np.clip(other.round(), -1, 1)) < EXACT).all() else 2
+    return 1 if other is not None and is_saturated(other) else 2
+
+
+def is_saturated(array: Array) -> bool:
+    """Whether it is mostly 1, 0 or -1, as after a softmax of huge logits."""
+    if array.dtype.kind != "f" or not np.isfinite(array).all() or not array.size:
+        return False
+    flat = np.abs(array - np.clip(array.round(), -1, 1)) < EXACT
+    return bool(flat.mean() > _MOSTLY and abs(np.abs(array).max() - 1) < EXACT)

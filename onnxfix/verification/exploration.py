@@ -4,7 +4,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxfix.verification.branch_coverage import Branch, BranchCoverage
 from onnxfix.verification.child import WorkerError
 from onnxfix.verification.compare import Tensors
-from onnxfix.verification.dependence import data_outputs, responsiveness
+from onnxfix.verification.dependence import data_outputs, is_saturated, responsiveness
 from onnxfix.verification.reference import Session
 from onnxfix.verification.samples import Feeds
 from onnxfix.verification.variations import Variation, Varier
@@ -24,8 +24,9 @@ _MOST_TRIES_FOR_BRANCHES = 256
 _PATIENCE = 20
 _LEAST_DEADLINE = 10
 _BRANCHES_NAMED = 4
+_MOST_BOUNDARIES = 12
 
-VarierOf = Callable[[Feeds], Varier]
+VarierOf = Callable[[Variation], Varier]
 
 
 class Exploration:
@@ -38,12 +39,27 @@ class Exploration:
         self._deadline = max(_LEAST_DEADLINE, _PATIENCE * slowest)
         self._seconds = self._bytes = 0.0
         self._tried = set(map(_fingerprint, samples))
+        self._base = Variation("", samples[0], expected=expected[0])
         self._for_branches: list[Variation] = []
+        self._thresholds: list[float] = []
         self.variations: list[Variation] = []
         self.promoted: list[Variation] = []
-        """Those that show what no sample does, at a sample's shapes. They join the samples."""
+        """Those within the profile that show what no sample does. They join the samples."""
         self.unresponsive: list[str] = []
         self.notes: list[str] = []
+
+    def choose_base(self, session: Session, varier: VarierOf) -> None:
+        """The input that the others are variations of. Call it first."""
+        self._keep(session, varier(self._base).widened(self._samples[-1]))
+        self._base = next(iter(self.variations), self._base)
+        saturated = [name for name, array in self._base.expected.items() if is_saturated(array)]
+        for quiet in varier(self._base).quieter() if saturated else ():
+            self._keep(session, [quiet])
+            results = [quiet.expected[name] for name in saturated if name in quiet.expected]
+            if any(array.any() and not is_saturated(array) for array in results):
+                self._base = quiet
+                self.promoted.append(quiet)
+                break
 
     def cover_branches(self, open_session: Callable[..., Session], varier: VarierOf | None) -> None:
         """Look for inputs that take the branches which the samples miss, and name the rest."""
@@ -56,6 +72,7 @@ class Exploration:
         except WorkerError:
             self.notes.append("It is not known which branches of the model's Ifs ran.")
             return
+        self._thresholds = [t for t in coverage.conditions(coverage.branches)[0] if t > 2]
         missed = [branch for branch in coverage.branches if branch not in taken]
         resized: list[Branch] = []
         candidates = self._towards(missed, coverage, varier) if varier else iter(())
@@ -69,42 +86,36 @@ class Exploration:
         self._name("These never ran, so they were not compared", missed)
         self._name("These ran only on the CPU, at sizes outside the engine's profile", resized)
 
-    def vary(self, session: Session, varier: Varier) -> None:
+    def vary(self, session: Session, varier_of: VarierOf) -> None:
+        varier = varier_of(self._base)
         self._keep(session, self._for_branches, is_optional=False)
-        self.promoted = [variation for variation in self.variations if not variation.is_resized]
+        self.promoted += [v for v in self._for_branches if v.expected and not v.is_resized]
         typical = len(self.variations) + 1  # the first standard variation is like a sample
         self._keep(session, varier.standard())
-        names = data_outputs(self._model, self._expected[0])
+        self._keep(session, islice(varier.sizes_near(self._thresholds), _MOST_BOUNDARIES))
+        names = data_outputs(self._model, self._base.expected)
         if any(self._most_telling(name)[0] < 2 for name in names):
             self._keep(session, varier.far_scales())
         for name in names:
             response, variation = self._most_telling(name)
             if not response:
                 self.unresponsive.append(name)
-            elif variation and not any(
-                variation is v for v in (*self.variations[:typical], *self.promoted)
-            ):
+            elif variation and variation not in (*self.variations[:typical], *self.promoted):
                 self.promoted.append(variation)
-        self.variations = [v for v in self.variations if not any(v is p for p in self.promoted)]
+        self.variations = [v for v in self.variations if v not in self.promoted]
 
     def _towards(
         self, missed: list[Branch], coverage: BranchCoverage, varier: VarierOf
     ) -> Iterator[Variation]:
         """An input that takes a new branch is varied in turn, to reach the Ifs inside it."""
-        bases, done = [*self._samples[:1], *self._samples[-1:]], 0
+        bases, done = [self._base, Variation("", self._samples[-1])], 0
         for base in bases:
             varied = varier(base)
-            is_resized = not any(_shapes(base) == _shapes(feeds) for feeds in self._samples)
-            for source in (
-                varied.standard,
-                lambda v=varied: v.around(*coverage.conditions(missed)),
-            ):
-                for variation in source():
-                    if not missed or self._seconds > _SECONDS / 3:
-                        return
-                    variation.is_resized |= is_resized
-                    yield variation
-            bases += (variation.feeds for variation in self._for_branches[done:])
+            for variation in chain(varied.standard(), varied.around(*coverage.conditions(missed))):
+                if not missed or self._seconds > _SECONDS / 3:
+                    return
+                yield variation
+            bases += self._for_branches[done:]
             done = len(self._for_branches)
 
     def _keep(
@@ -124,6 +135,7 @@ class Exploration:
 
     def _run(self, session: Session, variation: Variation) -> Tensors | None:
         """None if the original refuses the input, or gives a NaN or an overflow for it alone."""
+        variation.is_resized = not _lies_within(variation.feeds, self._samples)
         started = time.monotonic()
         try:
             outputs = session.run(variation.feeds, self._deadline)
@@ -138,9 +150,9 @@ class Exploration:
 
     def _most_telling(self, name: str) -> tuple[int, Variation | None]:
         """How well an output responds, and the first variation to show that if no sample does."""
-        first, shapes = self._expected[0][name], _shapes(self._samples[0])
+        first, shapes = self._base.expected[name], _shapes(self._base.feeds)
         options: list[tuple[Feeds, Tensors, Variation | None]] = [
-            *((f, e, None) for f, e in zip(self._samples[1:], self._expected[1:], strict=True)),
+            *((f, e, None) for f, e in zip(self._samples, self._expected, strict=True)),
             *((v.feeds, v.expected, v) for v in self.variations),
         ]
         best: tuple[int, Variation | None] = (0, None)
@@ -159,6 +171,14 @@ class Exploration:
 
 def _shapes(feeds: Feeds) -> list[tuple[int, ...]]:
     return [feeds[name].shape for name in sorted(feeds)]
+
+
+def _lies_within(feeds: Feeds, samples: Sequence[Feeds]) -> bool:
+    return all(
+        min(sizes) <= size <= max(sizes)
+        for name, array in feeds.items()
+        for size, *sizes in zip(array.shape, *(s[name].shape for s in samples), strict=True)
+    )
 
 
 def _fingerprint(feeds: Feeds) -> tuple[object, ...]:

@@ -44,6 +44,8 @@ class Trial:
     """What the simulation found inside the model."""
     precision: Step | None = None
     plan: BuildPlan | None = None
+    varied: int = 0
+    """How many variations the last comparison on the CPU ran."""
     tolerated: list[Lapse] = field(default_factory=list)
 
     def as_original(self, outputs: Tensors) -> Tensors:

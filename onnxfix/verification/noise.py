@@ -15,6 +15,7 @@ from onnxfix.verification.child import WorkerDied, WorkerError
 from onnxfix.verification.compare import (
     EXACT,
     NOISE_FACTOR,
+    SMALLEST_MASK,
     Difference,
     Tensors,
     differences,
@@ -66,6 +67,7 @@ class NoiseMeter:
             Noise("the original's sensitivity to a last bit", partial(self._at, last_bits)),
             Noise("onnxruntime's own error", partial(self._at, precise)),
             Noise("the original's near ties", near_ties),
+            Noise("what rounding leaves of a zero", self._residue),
         ]
         if any(operator(node) in QUANTIZERS for node in walk(model.graph)):
             noises.insert(0, self._overall("quantisation's own sensitivity", last_bits))
@@ -112,6 +114,16 @@ class NoiseMeter:
         peak = max((item.peak for item in (*own, *sampled)), default=0)
         return replace(worst([*own, *sampled]), peak=peak)
 
+    def _residue(self, gap: Difference) -> Difference:
+        """On a variation an output may cancel to nothing but the last bit of its usual size."""
+        own, usual = (self.expected[n].get(gap.output) for n in (gap.sample, 0))
+        if gap.sample < self.sampled or gap.discrete or own is None or usual is None:
+            return Difference()
+        ordinary = np.abs(usual[np.abs(usual) < SMALLEST_MASK])
+        last_bit = float(ordinary.max(initial=0)) * float(np.finfo(np.float32).eps)
+        share = last_bit / (float(np.abs(own[np.isfinite(own)]).max(initial=0)) or 1)
+        return Difference(error=share, peak=share)
+
     def _overall(self, cause: str, measured: Callable[[], list[Difference]]) -> Noise:
         """For noise that comes in rare steps, which may strike any output and any one element."""
 
@@ -129,6 +141,7 @@ def compute_precisely(model: ir.Model) -> None:
     """Compute each approximated operator in FP64, and round its result once."""
     widen(model)
     for node in [node for node in walk(model.graph) if node.outputs[0].dtype == _FLOAT]:
+        node.attributes.pop("accuracy_level", None)  # with it, MatMulNBits rounds its input
         name, op = operator(node), Builder(model, node)
         if name in ("Elu", "Selu", "Celu"):
             x, alpha = op.input(0).cast(_DOUBLE), attribute(node, "alpha")

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -22,16 +22,22 @@ _SCALES = (2.0**-5, 2.0**5)
 _FAR_SCALES = (2.0**-10, 2.0**10, 2.0**-20, 2.0**20, 0)
 _MOST_OF_A_KIND = 8
 _LARGEST_SIZE_TRIED = 4096
+_FEWEST_ROWS = 7
 _FRESH_SEED = 2
 
 
-@dataclass
+@dataclass(eq=False)
 class Variation:
     change: str
     """Completes the words "with ..."."""
     feeds: Feeds
     is_resized: bool = False
+    """Its shapes lie outside those of the samples, and so outside the engine's profile."""
     is_scaled: bool = False
+    scale: float = 1
+    """What its floats were multiplied by, if all by the same."""
+    may_mask_a_whole_row: bool = False
+    """A causal mask then leaves padded positions nothing to attend to, and they hold garbage."""
     expected: Tensors = field(default_factory=dict)
 
     @property
@@ -42,9 +48,9 @@ class Variation:
 class Varier:
     """`may_resize` is false when the user has said which sizes matter."""
 
-    def __init__(self, model: ir.Model, base: Feeds, style: Style, may_resize: bool) -> None:
-        self._model, self._base, self._style = model, base, style
-        self._shapes = {name: array.shape for name, array in base.items()}
+    def __init__(self, model: ir.Model, base: Variation, style: Style, may_resize: bool) -> None:
+        self._model, self._base, self._style, self._scale = model, base.feeds, style, base.scale
+        self._shapes = {name: array.shape for name, array in base.feeds.items()}
         self._usages = [u for u in usages(model, self._shapes) if u.dtype != ir.DataType.STRING]
         self._groups = axis_groups(model)[:_MOST_OF_A_KIND] if may_resize else []
         self._rng = np.random.default_rng(_FRESH_SEED)
@@ -56,9 +62,16 @@ class Varier:
             if usage.name not in sizes or math.prod(usage.shape) > _MOST_OF_A_KIND
         ]
 
+    def widened(self, larger: Feeds) -> Iterator[Variation]:
+        """With the `larger` sample's size for each axis of 1, at which many faults are hidden."""
+        axes = (axis for group in self._groups for axis in group)
+        return self._resized(
+            {(n, a): larger[n].shape[a] for n, a in axes if self._shapes[n][a] == 1}
+        )
+
     def standard(self) -> Iterator[Variation]:
         """The most telling come first."""
-        yield Variation("other values", self._fresh(self._shapes))
+        yield Variation("other values", self._fresh(self._shapes, _FRESH_SEED + 2))
         yield from self._flags()
         yield from self._masks()
         yield from self._sizes(1)
@@ -66,8 +79,13 @@ class Varier:
         yield from self._scaled(_SCALES)
         every = [axis for group in self._groups for axis in group]
         yield from self._resized(dict.fromkeys(every, 1))
-        yield from self._resized({(n, a): self._shapes[n][a] + 1 for n, a in every})
+        looks_up = any(usage.is_index and not usage.indexes_weights for usage in self._usages)
+        least = _FEWEST_ROWS if looks_up else 0
+        yield from self._resized({(n, a): max(self._shapes[n][a] + 1, least) for n, a in every})
         yield from self._sizes(0)
+
+    def quieter(self) -> Iterator[Variation]:
+        return self._scaled(scale for scale in (*_SCALES, *_FAR_SCALES) if 0 < scale < 1)
 
     def far_scales(self) -> Iterator[Variation]:
         return self._scaled(_FAR_SCALES)
@@ -77,9 +95,12 @@ class Varier:
         near = list(dict.fromkeys(t + step for t in (*thresholds, 0) for step in (0, 1, -1)))
         for usage in (usage for usage in self._usages if usage.name in tested):
             yield from self._extremes(usage, near)
-        for number in near:
-            if number == int(number) and 0 < number <= _LARGEST_SIZE_TRIED:
-                yield from self._sizes(int(number))
+        yield from self.sizes_near(thresholds)
+
+    def sizes_near(self, thresholds: list[float]) -> Iterator[Variation]:
+        for size in dict.fromkeys(t + step for t in thresholds for step in (0, 1, -1)):
+            if isinstance(size, int) and 1 < size <= _LARGEST_SIZE_TRIED:
+                yield from self._sizes(size)
 
     def _extremes(self, usage: Usage, numbers: list[float]) -> Iterator[Variation]:
         if usage in self._floats:
@@ -104,7 +125,8 @@ class Varier:
     def _masks(self) -> Iterator[Variation]:
         for usage in [u for u in self._usages if u.may_be_mask][:_MOST_OF_A_KIND]:
             padded = padded_mask(usage.shape, self._rng)
-            yield self._with(usage, padded[..., ::-1], "padded on the left")
+            left = self._with(usage, padded[..., ::-1], "padded on the left")
+            yield replace(left, may_mask_a_whole_row=True)
             yield self._with(usage, np.ones(usage.shape), "all ones")
             if not usage.is_mask or self._style == "ones":
                 yield self._with(usage, padded, "padded on the right")
@@ -116,7 +138,8 @@ class Varier:
             ends = [usage.table_size - 1, 0] if usage.table_size else []
             landmarks = [number for number in (*usage.compared_with, *ends) if _fits(usage, number)]
             if drawn.size == 1:
-                for number in landmarks:
+                beside = (number + step for number in usage.compared_with for step in (1, -1))
+                for number in (*landmarks, *(n for n in beside if _fits(usage, n))):
                     yield self._with(usage, np.full(usage.shape, number), f"at {number}")
             elif landmarks:
                 places = self._rng.permutation(drawn.size)[: min(len(landmarks), drawn.size // 2)]
@@ -128,10 +151,12 @@ class Varier:
 
     def _scaled(self, scales: Iterable[float]) -> Iterator[Variation]:
         for scale in scales if self._floats else ():
-            scaled = {
-                u.name: _as(u, self._base[u.name].astype(float) * scale) for u in self._floats
-            }
-            yield Variation(f"floats times {scale:g}", self._base | scaled, is_scaled=True)
+            total = scale * self._scale
+            feeds = self._times(self._base, scale)
+            yield Variation(f"floats times {total:g}", feeds, is_scaled=True, scale=total)
+
+    def _times(self, feeds: Feeds, scale: float) -> Feeds:
+        return feeds | {u.name: _as(u, feeds[u.name].astype(float) * scale) for u in self._floats}
 
     def _sizes(self, size: int) -> Iterator[Variation]:
         for group in self._groups:
@@ -150,9 +175,9 @@ class Varier:
         except InputError:  # too large
             return
         change = ", ".join(f"{name!r} of shape {list(shapes[name])}" for name in changed[:2])
-        yield Variation(change, feeds, is_resized=True)
+        yield Variation(change, feeds)
 
-    def _fresh(self, shapes: Shapes) -> Feeds:
+    def _fresh(self, shapes: Shapes, seed: int = _FRESH_SEED) -> Feeds:
         """The base's settings stay, since others may not run or may take another branch."""
         settings = {
             u.name: self._base[u.name]
@@ -160,7 +185,7 @@ class Varier:
             if u not in self._floats and not u.is_index and not u.longest_sequence
             if u.shape == shapes[u.name] and math.prod(u.shape) == 1
         }
-        return generate(self._model, shapes, _FRESH_SEED, self._style) | settings
+        return self._times(generate(self._model, shapes, seed, self._style), self._scale) | settings
 
     def _with(self, usage: Usage, values: Array, change: str) -> Variation:
         feeds = self._base | {usage.name: _as(usage, values)}
@@ -173,7 +198,8 @@ def _other_ranges(usage: Usage) -> list[tuple[int, int]]:
         return []
     if usage.table_size:
         return [(-min(usage.table_size, 4), 0)] if usage.dtype.is_signed() else []
-    return [(int(usage.is_count), high) for high in (2, 3, 4, 8)]
+    from_the_end = usage.is_index and not usage.indexes_weights and usage.dtype.is_signed()
+    return [(int(usage.is_count), high) for high in (2, 3, 4, 8)] + [(-2, 0)] * from_the_end
 
 
 def _is_bool(usage: Usage) -> bool:

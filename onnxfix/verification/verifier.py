@@ -55,11 +55,13 @@ class Verifier:
         scratch: Scratch,
         cpu: Child,
         trt: TensorRT,
-        float_tolerance: float = EXACT,
+        is_foreign: bool = False,
     ) -> None:
+        """A foreign candidate is one that onnxfix did not make. --tolerance applies to it."""
         self.original, self.settings, self.target = original, settings, target
         self.scratch, self.trt, self._cpu = scratch, trt, cpu
-        self._float_tolerance = float_tolerance
+        self._is_foreign = is_foreign
+        self._float_tolerance = (settings.tolerance if is_foreign else None) or EXACT
         self._last: Trial | None = None
         self.allows_tf32 = True
         self.tolerates: Callable[[Lapse], bool] = lambda lapse: False
@@ -77,7 +79,7 @@ class Verifier:
 
     @cached_property
     def _comparison(self) -> CpuComparison:
-        return CpuComparison(self.baseline, lambda lapse: self.tolerates(lapse))
+        return CpuComparison(self.baseline, lambda lapse: self.tolerates(lapse), self._is_foreign)
 
     @cached_property
     def profile(self) -> Profile:
@@ -234,7 +236,7 @@ class Verifier:
             else "real"
             if baseline.real_count
             else "generated",
-            samples=len(baseline.samples) + (0 if trial.precision else len(baseline.variations)),
+            samples=len(baseline.samples) + trial.varied,
             tensorrt=str(found) if found is not None and not found.cannot_build else None,
             gpu=found.gpu if found is not None and steps[2].status != "skipped" else None,
             notes=tuple(dict.fromkeys(notes)),
@@ -247,7 +249,7 @@ class Verifier:
 
 @contextmanager
 def open_verifier(
-    path: Path, model: ir.Model, settings: Settings, target: Target, float_tolerance: float = EXACT
+    path: Path, model: ir.Model, settings: Settings, target: Target, is_foreign: bool = False
 ) -> Iterator[Verifier]:
     """`model` is `path`, loaded. It must not be changed while the verifier is open."""
     with (
@@ -259,4 +261,4 @@ def open_verifier(
         if settings.verify != "reference":
             builder.start()
         trt = TensorRT.for_target(builder, settings, target)
-        yield Verifier(Subject(path, model), settings, target, scratch, cpu, trt, float_tolerance)
+        yield Verifier(Subject(path, model), settings, target, scratch, cpu, trt, is_foreign)
