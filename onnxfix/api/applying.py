@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxfix.api.fixing import fix
 from onnxfix.api.next_command import build_command, polygraphy_command
+from onnxfix.api.quiet import quietly
 from onnxfix.api.rewriting import changes_in, has_errors
 from onnxfix.api.sources import ModelSource, on_disk, source_name
 from onnxfix.api.verifying import falls_short
@@ -26,6 +27,7 @@ from onnxfix.settings import Options, PathLike, make_settings
 from onnxfix.verification.detection import choose_target
 
 
+@quietly()
 def apply(
     model: ModelSource,
     output: PathLike | None = None,

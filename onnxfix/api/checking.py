@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Unpack
 
+from onnxfix.api.quiet import quietly
 from onnxfix.api.rewriting import changes_in, has_errors, invalid_onnx, make_rewriter
 from onnxfix.api.sources import ModelSource, on_disk, source_name
 from onnxfix.graph.load import load
@@ -12,6 +13,7 @@ from onnxfix.settings import Options, make_settings
 from onnxfix.verification.detection import choose_target
 
 
+@quietly()
 def check(model: ModelSource, **options: Unpack[Options]) -> Result:
     """Find a model's faults. Writes nothing, and neither runs it nor builds an engine."""
     settings = make_settings(options)

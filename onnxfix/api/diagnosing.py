@@ -9,6 +9,7 @@ import onnx
 
 from onnxfix.api.next_command import build_command
 from onnxfix.api.own_command import SHAPE_OPTIONS, onnxfix_command
+from onnxfix.api.quiet import quietly
 from onnxfix.api.shell import operand
 from onnxfix.api.sources import ModelSource, on_disk, source_name
 from onnxfix.diagnosis.against import on_same_inputs
@@ -29,6 +30,7 @@ from onnxfix.verification.plan import plan_build
 from onnxfix.version import __version__
 
 
+@quietly()
 def diagnose(
     model: ModelSource,
     against: ModelSource | None = None,

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from onnxfix.api.quiet import quietly
 from onnxfix.diagnosis.against import on_same_inputs, paired_outputs, worst_sample
 from onnxfix.diagnosis.bench import Bench, open_bench
 from onnxfix.diagnosis.figures import images, points
@@ -16,6 +17,7 @@ from onnxfix.verification.detection import choose_target
 from onnxfix.verification.rounding import simulate
 
 
+@quietly()
 def illustrate(result: Result, settings: Settings) -> Figures | None:
     if result.command not in ("apply", "verify") or settings.verify == "none":
         return result._figures

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Unpack
 
 from onnxfix.api.own_command import onnxfix_command
+from onnxfix.api.quiet import quietly
 from onnxfix.api.sources import ModelSource, on_disk, source_name
 from onnxfix.diagnosis.bench import open_bench
 from onnxfix.diagnosis.engine import EngineFailure
@@ -14,6 +15,7 @@ from onnxfix.settings import Options, make_settings
 from onnxfix.verification.detection import choose_target
 
 
+@quietly()
 def inspect(model: ModelSource, **options: Unpack[Options]) -> Result:
     """Build the model as it is, and describe the engine in `Result.inspection`.
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Unpack
 
+from onnxfix.api.quiet import quietly
 from onnxfix.api.sources import ModelSource, on_disk, source_name
 from onnxfix.errors import InputError
 from onnxfix.graph.load import load
@@ -13,6 +14,7 @@ from onnxfix.verification.reference import Subject
 from onnxfix.verification.verifier import open_verifier
 
 
+@quietly()
 def verify(original: ModelSource, candidate: ModelSource, **options: Unpack[Options]) -> Result:
     """Prove that `candidate` computes what `original` does, as far as this machine allows."""
     settings = make_settings(options)
