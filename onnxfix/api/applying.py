@@ -1,6 +1,5 @@
 """`apply`: fix a model, write it, and say how to build it."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -10,14 +9,16 @@ import onnx_ir as ir
 
 from onnxfix.api.fixing import fix
 from onnxfix.api.next_command import build_command, polygraphy_command
+from onnxfix.api.overlap import Output, inputs_of, refuse_overlaps
 from onnxfix.api.quiet import quietly
 from onnxfix.api.rewriting import changes_in, has_errors
 from onnxfix.api.sources import ModelSource, on_disk, source_name
 from onnxfix.api.verifying import falls_short
 from onnxfix.errors import InputError
-from onnxfix.files import atomic_write, prepare_destination
+from onnxfix.files import prepare_destination
 from onnxfix.graph.load import external_files, is_text, load
-from onnxfix.graph.save import MAX_INLINE_BYTES, large_bytes, save
+from onnxfix.graph.publish import Sources, publish, sources_of
+from onnxfix.graph.save import MAX_INLINE_BYTES, large_bytes
 from onnxfix.graph.serialize import to_proto
 from onnxfix.graph.stamp import recorded_renames
 from onnxfix.progress import announce
@@ -41,17 +42,21 @@ def apply(
     `Result.proto`. A model that fails the comparison is neither written nor returned.
     """
     settings = make_settings(options)
+    if in_place and (output is not None or isinstance(model, onnx.ModelProto)):
+        raise InputError("in_place needs the model's path, and no output")
+    outputs = outputs_of_apply(model, output, in_place)
+    refuse_overlaps(outputs, inputs_of([model], vars(settings)))
+    destination = outputs[0].path if outputs else None
     choice = choose_target(settings)
     target = choice.target
     if settings.precision == "bf16" and target.includes("8.5-8.6"):
         raise InputError(f"{target} has no BF16: choose --precision fp16, or a target from 10 on")
     result = choice.result("apply", source_name(model))
-    if in_place and (output is not None or isinstance(model, onnx.ModelProto)):
-        raise InputError("in_place needs the model's path, and no output")
     with on_disk(model) as path:
         announce("loading")
+        sources = sources_of(path)
         loaded = load(path)
-        destination = _destination(path, loaded, output, in_place)
+        _prepare(destination, loaded)
         earlier_renames = len(recorded_renames(loaded))
         outcome, plan = fix(path, loaded, settings, choice, result)
         result.changes, result.findings = changes_in(outcome), outcome.findings
@@ -59,7 +64,7 @@ def apply(
         failure = result.verification.failure
         if failure is None or failure.level == "build":
             announce("writing")
-            _deliver(outcome, path, destination, in_place, result)
+            _deliver(outcome, path, sources, destination, in_place, result)
     unfinished = has_errors(result.findings) or bool(result.undone)
     result.exit_code = int(unfinished or falls_short(result.verification, settings))
     if result.output is not None and failure is None:
@@ -71,31 +76,35 @@ def apply(
     return result
 
 
-def _destination(
-    path: Path, model: ir.Model, output: PathLike | None, in_place: bool
-) -> Path | None:
-    if output is None and not in_place:
-        if large_bytes(model) > MAX_INLINE_BYTES:
-            raise InputError("the model is over 2 GB, which a ModelProto cannot hold: pass output")
-        return None
-    destination = path if output is None else Path(output)
-    sources = (path, *external_files(model))
-    if not in_place and destination.exists() and any(map(destination.samefile, sources)):
-        raise InputError(f"{destination} is the input; pass --in-place to overwrite a model")
-    prepare_destination(destination)
-    return destination
+def outputs_of_apply(model: ModelSource, output: PathLike | None, in_place: bool) -> list[Output]:
+    """Weights are left out, because they go to a file that did not exist."""
+    if in_place:
+        return [Output(Path(source_name(model)), "--in-place", in_place=True)]
+    return [] if output is None else [Output(Path(output), "the output")]
+
+
+def _prepare(destination: Path | None, model: ir.Model) -> None:
+    if destination is not None:
+        prepare_destination(destination)
+    elif large_bytes(model) > MAX_INLINE_BYTES:
+        raise InputError("the model is over 2 GB, which a ModelProto cannot hold: pass output")
 
 
 def _deliver(
-    outcome: Outcome, path: Path, destination: Path | None, in_place: bool, result: Result
+    outcome: Outcome,
+    path: Path,
+    sources: Sources,
+    destination: Path | None,
+    in_place: bool,
+    result: Result,
 ) -> None:
     if destination is None:
         result.proto = to_proto(outcome.model)
         return
     result.output = str(destination)
+    if in_place and not outcome.rewrites:
+        return
     same_format = is_text(path) == is_text(destination) and not external_files(outcome.model)
-    if outcome.rewrites or not (in_place or same_format):
-        save(outcome.model, destination, in_place=in_place)
-    elif not in_place:
-        with path.open("rb") as source, atomic_write(destination) as file:
-            shutil.copyfileobj(source, file)
+    content = path if same_format and not outcome.rewrites else outcome.model
+    notes = publish(content, destination, sources, in_place)
+    result.verification = replace(result.verification, notes=(*result.verification.notes, *notes))

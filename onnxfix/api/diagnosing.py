@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import onnx
 
 from onnxfix.api.next_command import build_command
+from onnxfix.api.overlap import Output, inputs_of, refuse_overlaps
 from onnxfix.api.own_command import SHAPE_OPTIONS, onnxfix_command
 from onnxfix.api.quiet import quietly
 from onnxfix.api.shell import operand
@@ -20,9 +21,10 @@ from onnxfix.diagnosis.repro import companions, write_repro
 from onnxfix.errors import InputError
 from onnxfix.files import prepare_destination
 from onnxfix.formats import MODEL_SUFFIXES
+from onnxfix.graph.publish import Sources, sources_of
 from onnxfix.results import Result
 from onnxfix.results.diagnosis import Diagnosis, Repro
-from onnxfix.settings import Options, PathLike, Settings, make_settings
+from onnxfix.settings import Options, PathLike, make_settings
 from onnxfix.verification.child import WorkerError
 from onnxfix.verification.compare import uninformative_outputs
 from onnxfix.verification.detection import choose_target
@@ -44,11 +46,15 @@ def diagnose(
     precision are. `repro` is where to write the smallest model that shows the fault.
     """
     settings = make_settings(options)
+    outputs = outputs_of_diagnose(repro)
+    refuse_overlaps(outputs, inputs_of([model, against], vars(settings)))
     choice = choose_target(settings)
     if against is not None and settings.precision:
         settings = replace(settings, precision=None)  # two models are compared as they are
     names = [source_name(source) for source in (model, against) if source is not None]
-    destination = None if repro is None else _repro_destination(Path(repro), names, settings)
+    for output in outputs:
+        prepare_destination(output.path)
+    destination = None if repro is None else Path(repro)
     result = choice.result("diagnose", names[0])
     result.original = names[1] if against is not None else None
     with (
@@ -56,13 +62,14 @@ def diagnose(
         nullcontext() if against is None else on_disk(against) as other,
         open_bench(settings, choice.target) as bench,
     ):
+        sources = sources_of(path, other or path) if destination else {}
         case = _examine(bench, path, other)
         builds, written = bench.engine.builds, None
         if (fault := case.fault) is not None:
             holder = names[0] if fault.part.specimen.subject.path == path else names[-1]
             result.first_divergence = replace(fault.divergence, model=holder)
             result.next_command, result.next_note = _cure(bench, fault, holder)
-            written = _reproduce(bench, case, destination) if destination else None
+            written = _reproduce(bench, case, destination, sources) if destination else None
         elif destination is not None:
             case.notes.append("There is no fault to reproduce, so nothing was written.")
     result.diagnosis = Diagnosis(
@@ -74,6 +81,14 @@ def diagnose(
     )
     result._figures, result.exit_code = case.figures, int(fault is not None)
     return result
+
+
+def outputs_of_diagnose(repro: PathLike | None) -> list[Output]:
+    if repro is None:
+        return []
+    if (path := Path(repro)).suffix.lower() not in MODEL_SUFFIXES:
+        raise InputError(f"--repro {path}: the name must end in .onnx or .onnxtxt")
+    return [Output(path, "--repro"), *(Output(file, "--repro's") for file in companions(path))]
 
 
 def _examine(bench: Bench, path: Path, against: Path | None) -> Case:
@@ -93,18 +108,7 @@ def _examine(bench: Bench, path: Path, against: Path | None) -> Case:
     return case
 
 
-def _repro_destination(path: Path, models: list[str], settings: Settings) -> Path:
-    if path.suffix.lower() not in MODEL_SUFFIXES:
-        raise InputError(f"--repro {path}: the name must end in .onnx or .onnxtxt")
-    given = [*map(Path, models), *(item for item in settings.inputs if isinstance(item, Path))]
-    for file in (path, *companions(path)):
-        if file.exists() and any(other.exists() and file.samefile(other) for other in given):
-            raise InputError(f"--repro {path} would overwrite {file}, which is an input")
-        prepare_destination(file)
-    return path
-
-
-def _reproduce(bench: Bench, case: Case, path: Path) -> Repro:
+def _reproduce(bench: Bench, case: Case, path: Path, sources: Sources) -> Repro:
     """Writes the files, and diagnoses them as the printed command would."""
     assert case.fault is not None
     inputs, other = companions(path)
@@ -112,7 +116,8 @@ def _reproduce(bench: Bench, case: Case, path: Path) -> Repro:
     no_shapes: dict[str, Any] = {option: {} for option in SHAPE_OPTIONS}
     again = replace(bench, settings=replace(bench.settings, inputs=(inputs,), **no_shapes))
     for fault in _on_each_sample(case.fault):
-        nodes = write_repro(bench, fault, path, between_models)
+        nodes, notes = write_repro(bench, fault, path, between_models, sources)
+        case.notes += notes
         try:
             found = _examine(again, path, other if between_models else None).fault
         except InputError:

@@ -2,8 +2,8 @@
 
 import io
 import zipfile
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from onnxfix.diagnosis.bench import Bench
 from onnxfix.diagnosis.case import Fault, Part
-from onnxfix.files import atomic_write
+from onnxfix.files import atomic_write, link_notes
 from onnxfix.graph.load import load
 from onnxfix.graph.nodes import runtime_inputs
-from onnxfix.graph.save import save
+from onnxfix.graph.publish import Sources, publish
 from onnxfix.verification.compare import Tensors
 
 
@@ -23,22 +23,30 @@ def companions(path: Path) -> tuple[Path, Path]:
     return path.with_suffix(".npz"), path.with_suffix(f".against{path.suffix}")
 
 
-def write_repro(bench: Bench, fault: Fault, path: Path, between_models: bool) -> int:
-    """Returns the number of nodes. `fault` is on one sample."""
+def write_repro(
+    bench: Bench, fault: Fault, path: Path, between_models: bool, sources: Sources
+) -> tuple[int, list[str]]:
+    """Returns the number of nodes, and notes for the user. `fault` is on one sample."""
     inputs_path, other_path = companions(path)
     feeds: dict[str, np.ndarray] = {}
-    models = {path: _cut(bench, fault.part, path, feeds)}
-    if between_models and fault.counterpart is not None:
-        models[other_path] = _cut(bench, fault.counterpart, other_path, feeds)
-    elif between_models:
-        models[other_path] = _bypassed(load(path))
-    if between_models:
-        _give_same_inputs(models, feeds)
+    notes = link_notes(inputs_path)
+    with ExitStack() as pieces:
+        models = {path: pieces.enter_context(_cut(bench, fault.part, feeds))}
+        if between_models and fault.counterpart is not None:
+            models[other_path] = pieces.enter_context(_cut(bench, fault.counterpart, feeds))
+        elif between_models:
+            models[other_path] = _bypassed(models[path])
+        if between_models:
+            _give_same_inputs(models.values(), feeds)
+        for place, model in models.items():
+            notes += publish(model, place, sources)
     _write_inputs(inputs_path, feeds)
-    return len(models[path].graph)
+    return len(models[path].graph), notes
 
 
-def _cut(bench: Bench, part: Part, path: Path, feeds: dict[str, np.ndarray]) -> ir.Model:
+@contextmanager
+def _cut(bench: Bench, part: Part, feeds: dict[str, np.ndarray]) -> Iterator[ir.Model]:
+    """The model's weights can be read only inside the block."""
     nodes = dict.fromkeys(part.nodes)
     with bench.piece(part.specimen, nodes) if nodes else nullcontext(part.specimen) as piece:
         model = load(piece.subject.path)
@@ -46,8 +54,7 @@ def _cut(bench: Bench, part: Part, path: Path, feeds: dict[str, np.ndarray]) -> 
             name = value.name or ""
             value.name = part.renames.get(name, f"other/{name}" if name in feeds else name)
             feeds.setdefault(value.name, piece.samples[0][name])
-        save(model, path)
-    return load(path)
+        yield model
 
 
 def _bypassed(model: ir.Model) -> ir.Model:
@@ -60,15 +67,14 @@ def _bypassed(model: ir.Model) -> ir.Model:
     return ir.Model(graph, ir_version=model.ir_version)
 
 
-def _give_same_inputs(models: Mapping[Path, ir.Model], feeds: Tensors) -> None:
-    for path, model in models.items():
+def _give_same_inputs(models: Iterable[ir.Model], feeds: Tensors) -> None:
+    for model in models:
         present = {value.name for value in model.graph.inputs}
         for name in (name for name in feeds if name not in present):
             kind = ir.TensorType(ir.DataType.from_numpy(feeds[name].dtype))
             model.graph.inputs.append(
                 ir.Value(name=name, type=kind, shape=ir.Shape(feeds[name].shape))
             )
-        save(model, path)
 
 
 def _write_inputs(path: Path, feeds: Tensors) -> None:

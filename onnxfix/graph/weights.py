@@ -103,10 +103,11 @@ def locate_external(tensor: ir.ExternalTensor, model_path: Path) -> FileTensor:
     location = str(tensor.location)
     parts = PureWindowsPath(location)  # splits on both kinds of slash
     file = model_path.parent.joinpath(*parts.parts)
-    if parts.anchor or ".." in parts.parts or not _is_beside(file, model_path):
-        raise InputError(
-            f"weight {tensor.name!r} is stored in {location!r}, outside the model's folder"
-        )
+    outside = f"weight {tensor.name!r} is stored in {location!r}, outside the model's folder"
+    if parts.anchor or ".." in parts.parts:
+        raise InputError(outside)
+    if not _is_beside(file, model_path):
+        raise InputError(f"{outside}: it is a link to {file.resolve()}; replace it with a copy")
     if not file.is_file():
         raise InputError(f"its weights file {file} is missing; keep it beside the model")
     offset = tensor.offset or 0

@@ -39,7 +39,8 @@ def strip_weights(data: mmap.mmap, threshold: int) -> tuple[bytes, dict[int, Spa
     spans: dict[int, Span] = {}
     model = bytearray()
     index = 0
-    for field in _fields(data, 0, len(data)):
+    # Listed first, so that a file of another kind is refused before any of it is copied.
+    for field in list(_fields(data, 0, len(data))):
         if field.number != MODEL_GRAPH:
             model += data[field.start : field.end]
             continue
