@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,17 @@ def options_for(model: Path, config: Path | None = None) -> dict[str, Any]:
     return options
 
 
-def _nearest(start: Path) -> tuple[Path, dict[str, Any]] | None:
+def config_files(start: Path) -> Iterator[Path]:
+    """The files at or above a folder that may hold settings, nearest first."""
     start = Path(os.path.abspath(start))
     for folder in (start, *start.parents):
-        for path in (folder / "onnxfix.toml", folder / "pyproject.toml"):
-            if os.path.isfile(path) and (table := _read(path)) is not None:
-                return path, table
+        yield from filter(os.path.isfile, (folder / "onnxfix.toml", folder / "pyproject.toml"))
+
+
+def _nearest(start: Path) -> tuple[Path, dict[str, Any]] | None:
+    for path in config_files(start):
+        if (table := _read(path)) is not None:
+            return path, table
     return None
 
 

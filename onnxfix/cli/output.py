@@ -5,11 +5,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from onnxfix.cli.batch import Job, run_jobs
+from onnxfix.cli.preflight import refuse_overlaps_in
 from onnxfix.errors import InputError
-from onnxfix.files import atomic_write, prepare_destination
+from onnxfix.files import atomic_write, link_notes, prepare_destination
 from onnxfix.report.annotations import render_github, render_sarif
 from onnxfix.report.json import render_json
-from onnxfix.report.terminal import make_console, print_error, print_result, print_totals
+from onnxfix.report.terminal import (
+    make_console,
+    print_error,
+    print_note,
+    print_result,
+    print_totals,
+)
 from onnxfix.results import Result
 from onnxfix.settings import make_settings
 
@@ -34,6 +41,8 @@ def run_and_report(
     for path in reports:
         if path.suffix.lower() not in _REPORTS:
             raise InputError(f"--report {path}: the name must end in {' or '.join(_REPORTS)}")
+    refuse_overlaps_in(jobs, reports)
+    for path in reports:
         prepare_destination(path)
     console = make_console()
     results = []
@@ -50,8 +59,11 @@ def run_and_report(
     if any(path.suffix.lower() == ".html" for path in reports):
         _add_figures(jobs, results)
     for path in reports:
+        notes = link_notes(path)
         with atomic_write(path) as file:
             file.write(_REPORTS[path.suffix.lower()](results).encode(errors="replace"))
+        for note in notes:
+            print_note(note)
     return max(result.exit_code for result in results)
 
 

@@ -39,6 +39,10 @@ def print_error(message: str) -> None:
     make_console(stderr=True).print(line(("error: ", "bold red"), message))
 
 
+def print_note(message: str) -> None:
+    make_console(stderr=True).print(line(("note: ", "dim"), message))
+
+
 def print_result(result: Result, console: Console) -> None:
     if result.error is not None:
         print_error(result.error)
