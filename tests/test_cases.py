@@ -58,7 +58,7 @@ def case(name):
 
 
 def test_every_case_has_an_outcome():
-    names = {path.stem for path in FOLDER.glob("*/*.onnxtxt")}
+    names = {path.stem for path in FOLDER.glob("*/*.onnxtxt") if path.parent.name != "unsound"}
     assert names == {*REPAIRS, *PLUGINS, *RUNNABLE}
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from onnxfix.errors import InputError
 from onnxfix.files import identity
 from onnxfix.graph.weight_files import weight_files
+from onnxfix.verification.samples import SAMPLE_SUFFIXES
 
-_SAMPLES = (".npz", ".npy", ".json")
 _PARTS_OF_A_SAMPLE = (".npy", ".pb")
 
 
@@ -59,12 +59,6 @@ def refuse_overlaps(outputs: Sequence[Output], inputs: Iterable[Input]) -> None:
                     f"{output.role} {path} would overwrite {item.role} {item.path}, "
                     f"which is an input{hint}"
                 )
-        for item in read.get(identity(path.parent), ()):
-            if item.role == "--inputs" and _is_named_as(path, _SAMPLES):
-                raise InputError(
-                    f"{output.role} {path} would be read as a sample of --inputs {item.path}; "
-                    "write it to another folder"
-                )
 
 
 def _refuse_shared_outputs(outputs: Sequence[Output]) -> None:
@@ -85,7 +79,7 @@ def _refuse_shared_outputs(outputs: Sequence[Output]) -> None:
 def _samples_in(given: Input) -> Iterator[Input]:
     """A folder holds a sample in each file, or in each folder."""
     if given.role == "--inputs" and os.path.isdir(given.path):
-        for pattern, suffixes in (("*", (*_SAMPLES, ".pb")), ("*/*", _PARTS_OF_A_SAMPLE)):
+        for pattern, suffixes in (("*", (*SAMPLE_SUFFIXES, ".pb")), ("*/*", _PARTS_OF_A_SAMPLE)):
             files = (file for file in given.path.glob(pattern) if _is_named_as(file, suffixes))
             yield from (Input(file, "the sample") for file in files)
 

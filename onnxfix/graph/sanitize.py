@@ -33,6 +33,11 @@ class Repairs:
     stale: list[str] = field(default_factory=list)
     """Tensors whose declared type or shape contradicts the graph."""
 
+    def include(self, earlier: "Repairs") -> None:
+        for name, found in vars(earlier).items():
+            own = getattr(self, name)
+            setattr(self, name, own or found if isinstance(found, bool) else found + own)
+
 
 def sanitize(model: onnx.ModelProto) -> Repairs:
     """Make every tensor dense and every name unique across the model, or name what is broken."""

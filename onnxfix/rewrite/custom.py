@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfix.errors import Declined, InputError, first_line
+from onnxfix.graph.declarations import is_trusted, set_trust
 from onnxfix.graph.load import external_files, from_proto, repairs_of
 from onnxfix.graph.save import MAX_INLINE_BYTES, large_bytes
 from onnxfix.graph.serialize import to_proto
@@ -50,7 +51,8 @@ class Transform(Rule):
         result = from_proto(onnx.ModelProto.FromString(serialized))
         result.metadata_props.update(model.metadata_props | result.metadata_props)
         external_files(result).update(external_files(model))
-        repairs_of(result).unnamed_outputs += repairs_of(model).unnamed_outputs
+        repairs_of(result).include(repairs_of(model))
+        set_trust(result, is_trusted(model.graph))
         return result
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph.load import is_text, load, repairs_of
-from onnxfix.graph.nodes import runtime_inputs
+from onnxfix.graph.nodes import attribute, operator, runtime_inputs, walk
 from onnxfix.graph.save import save
 from onnxfix.verification.child import Child, WorkerDied, WorkerError
 from onnxfix.verification.compare import Tensors
@@ -72,6 +72,7 @@ class Session:
         )
         seed_random_nodes(model, seed)
         (edit or widen)(model)
+        _spell_out_idle_casts(model)
         model.ir_version = min(model.ir_version, _WIDELY_READ_IR)
         self._inputs = runtime_inputs(model)
         self._path = scratch.new_path()
@@ -120,6 +121,16 @@ class Session:
         except WorkerError as error:
             return _tidy(error)
         return None
+
+
+def _spell_out_idle_casts(model: ir.Model) -> None:
+    """onnxruntime drops a Cast from FP32 to FP32, and with it a tensor that a subgraph reads."""
+    for node in walk(model.graph):
+        if operator(node) == "Cast" and attribute(node, "to") == ir.DataType.FLOAT:
+            source = node.inputs[0]
+            if source is not None and source.dtype == ir.DataType.FLOAT:
+                node.op_type = "Identity"
+                node.attributes.clear()
 
 
 def _flatten(outputs: Any) -> Iterator[tuple[str, Any]]:

@@ -20,7 +20,7 @@ from onnxfix.graph.nodes import dims
 
 Feeds = dict[str, Array]
 
-_SUFFIXES = (".npz", ".npy", ".json")
+SAMPLE_SUFFIXES = (".npz", ".npy", ".json")
 _UNREADABLE = (
     OSError,
     ValueError,
@@ -79,7 +79,11 @@ def _sample_paths(source: Path, names: list[str]) -> list[Path]:
     return [
         path
         for path in entries
-        if (_holds_one_sample(path, names) if path.is_dir() else path.suffix.lower() in _SUFFIXES)
+        if (
+            _holds_one_sample(path, names)
+            if path.is_dir()
+            else path.suffix.lower() in SAMPLE_SUFFIXES
+        )
     ]
 
 

@@ -62,7 +62,6 @@ def everything_in(folder):
         ("apply m.onnx -o o.onnx --inputs s.json --report s.json --timeout -1", "--inputs s.json"),
         ("apply m.onnx -o o.onnx --inputs samples --report linked/s.json", "the sample"),
         ("apply m.onnx -o samples/set/input_0.pb --inputs linked", "the sample"),
-        ("apply m.onnx -o o.onnx --inputs samples --report samples/new.json", "read as a sample"),
         ("apply m.onnx -o o.onnx --config settings.json --report s.json", "--inputs"),
         ("apply m.onnx -o onnxfix.toml", "the config file"),
         ("apply m.onnx -o rule.py --rule rule.py", "--rule rule.py"),

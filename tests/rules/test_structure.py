@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 import onnxfix
+from onnxfix.rewrite.discovery import builtin_rules
 from tests.support import assert_fixes, build_failure, fired, operators, parse, rewrite, run
 
 
@@ -69,3 +70,47 @@ def test_a_reassigned_name_means_its_latest_value():
     model = parse("g (float[1] x) => (float[1] y) { h = Neg(x) h = Exp(h) y = Add(h, h) }")
     (y,) = run(rewrite(model).proto, {"x": np.ones(1, np.float32)})
     np.testing.assert_allclose(y, 2 / np.e, rtol=1e-6)
+
+
+@pytest.mark.parametrize("off", ["ignore", "select"])
+@pytest.mark.parametrize(
+    "name", ["mistyped-casts", "sort-nodes", "stale-value-info", "unique-tensor-names"]
+)
+def test_a_repair_that_loading_makes_is_reported_with_its_rule_off(name, off):
+    model = parse(next(rule.example for rule in builtin_rules() if rule.name == name))
+    options = {"ignore": [name]} if off == "ignore" else {"select": ["safe-elu"]}
+    result = rewrite(model, **options)
+
+    assert "with the rule off" in next(c.message for c in result.changes if c.rule == name)
+    assert name not in {finding.rule for finding in onnxfix.check(model, **options).findings}
+    assert [c.rule for c in rewrite(model).changes].count(name) == 1
+
+
+def test_a_repair_that_loading_makes_is_reported_after_a_transform():
+    model = parse("g (float[4] x) => (float[4] y) { y = Relu(h) h = Cast<to=1>(x) }")
+    changes = {change.rule: change.message for change in rewrite(model, simplify=True).changes}
+    assert "simplify" in changes and changes["sort-nodes"].endswith("order")
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("i = Cast<to=7>(x) y = Add(x, i)", "inconsistent type"),
+        ("y = Relu<slope=1>(x)", "slope"),
+        ("t = Concat<axis=1>(x, x) y = Add(x, t)", "Incompatible dimensions"),
+        ("y = Concat<axis=5>(x, x)", "axis"),
+    ],
+)
+def test_check_reports_invalid_onnx(body, cause):
+    model = parse(f"g (float[2,3] x) => (float[] y) {{ {body} }}")
+    result = onnxfix.check(model, target="11", ignore=["name-nodes"])
+    assert result.exit_code == 1
+    assert cause in next(f.message for f in result.findings if f.rule == "invalid-onnx")
+    ignored = onnxfix.check(model, target="11", ignore=["invalid-onnx"])
+    assert "invalid-onnx" not in {finding.rule for finding in ignored.findings}
+
+
+def test_a_plugin_and_a_missing_output_shape_are_not_invalid():
+    model = parse("g (float[2,3] x) => (float[] y) { [p] h = Warp(x) [r] y = Relu(h) }")
+    model.graph.name = ""
+    assert not onnxfix.check(model, target="11", plugin=["Warp"]).findings
