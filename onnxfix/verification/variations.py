@@ -81,7 +81,9 @@ class Varier:
         yield from self._resized(dict.fromkeys(every, 1))
         looks_up = any(usage.is_index and not usage.indexes_weights for usage in self._usages)
         least = _FEWEST_ROWS if looks_up else 0
-        yield from self._resized({(n, a): max(self._shapes[n][a] + 1, least) for n, a in every})
+        for extra in (1, 2):  # sizes that the strides do not divide
+            grown = {(n, a): max(self._shapes[n][a] + extra, least) for n, a in every}
+            yield from self._resized(grown)
         yield from self._sizes(0)
 
     def quieter(self) -> Iterator[Variation]:
