@@ -14,8 +14,10 @@ from onnxfix.graph.edit import remove_if_dead, take_over
 from onnxfix.graph.expression import Expr
 from onnxfix.graph.names import names_of
 from onnxfix.graph.nodes import attributes, dims, label, named_input, opset_of
+from onnxfix.graph.order import note_new_nodes
 from onnxfix.graph.shapes import infer_node
 from onnxfix.graph.spelling import UNROUNDED, literal, spell
+from onnxfix.graph.walks import forget
 
 FIRST_IR_WITH_FREE_INITIALIZERS = 4
 BUILT = "built"
@@ -156,7 +158,9 @@ class Builder:
         own_reads = [
             (n, i, v) for n in self._nodes for i, v in enumerate(n.inputs) if v is not None
         ]
+        nodes = [node for node in self._nodes if node.graph is None]
         made = self.insert_before(anchor)
+        forget(replacements)
         for old, new in pairs:
             if old in heirs:
                 take_over(old, heirs[old])
@@ -164,6 +168,7 @@ class Builder:
                 old.replace_all_uses_with(new)
         for node, position, value in own_reads:  # a replacement may be computed from the original
             node.replace_input_with(position, value)
+        note_new_nodes(nodes)
         remove_if_dead([*made, *(old for old, _ in pairs)])
         self._inherit_node_names(heirs)
 

@@ -8,7 +8,8 @@ import onnx_ir as ir
 from onnxfix.graph.constants import scalar
 from onnxfix.graph.contents import Contents, contents, evaluate, is_concrete
 from onnxfix.graph.dimensions import is_at_least, sizes_of
-from onnxfix.graph.nodes import attribute, named_input, producer, walk
+from onnxfix.graph.nodes import attribute, named_input, walk
+from onnxfix.graph.walks import behind
 
 UNLIMITED_TRIPS = 2**31 - 1
 """Exporters write this, or more, for a loop that only its condition ends."""
@@ -125,9 +126,7 @@ def forget_trips(node: ir.Node) -> None:
 
 def origin_of(value: ir.Value) -> ir.Value:
     """The value behind any Identity nodes."""
-    while (node := producer(value, "Identity")) and node.inputs[0] is not None:
-        value = node.inputs[0]
-    return value
+    return behind(value, "Identity") or value
 
 
 def _differ(first: ir.Value | None, second: ir.Value) -> bool:

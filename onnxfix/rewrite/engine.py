@@ -13,10 +13,12 @@ import onnx_ir as ir
 from onnxfix.errors import Declined, InputError, first_line
 from onnxfix.graph import Builder, Expr, is_used, walk
 from onnxfix.graph.builder import BUILT, NeedsOpset
+from onnxfix.graph.constants import forget_unknowns
 from onnxfix.graph.load import sort
 from onnxfix.graph.names import forget_names
 from onnxfix.graph.nodes import operator, opset_of
 from onnxfix.graph.shapes import infer, infer_node
+from onnxfix.graph.walks import forget_all, reach, remembering
 from onnxfix.results import Finding
 from onnxfix.results.figures import Picture
 from onnxfix.rewrite.custom import Transform
@@ -24,8 +26,7 @@ from onnxfix.rewrite.discovery import RAISE_OPSET
 from onnxfix.rewrite.findings import assumption, finding, with_unsupported
 from onnxfix.rewrite.picture import picture
 from onnxfix.rewrite.rule import Context, Lowering, ModelRule, NodeRule, Replacement, Rule, Stage
-
-MAX_ROUNDS = 32
+from onnxfix.rewrite.termination import Progress
 
 
 @dataclass(frozen=True)
@@ -87,16 +88,17 @@ class _Run:
         self.rewrites: list[Rewrite] = []
         self.unfixed: list[tuple[ir.Node | None, Finding]] = []
         self.opset_refusals: dict[int, str] = {}
+        self.progress = Progress()
 
     def to_fixed_point(self) -> None:
         self.run_stages(lambda stage: stage == Stage.START)
         settled = list(self.unfixed)
-        for _ in range(MAX_ROUNDS):
+        while True:
             self.unfixed, self.opset_refusals = list(settled), {}
             if not self.run_stages(lambda stage: Stage.START < stage < Stage.FINISH):
                 break
-        else:
-            raise RuleFailed(Rewrite(self.rewrites[-1].rule), "it never stops rewriting")
+            if self.progress.is_stuck(self.context.model):
+                raise RuleFailed(Rewrite(self.rewrites[-1].rule), "it never stops rewriting")
         self.run_stages(lambda stage: stage == Stage.FINISH, refresh=False)
 
     def run_stages(self, wanted: Callable[[Stage], bool], refresh: bool = True) -> bool:
@@ -112,7 +114,8 @@ class _Run:
                     self.try_transform(rule)
                 elif isinstance(rule, ModelRule):
                     self.try_model_rule(rule)
-            self.sweep([rule for rule in rules if isinstance(rule, NodeRule)])
+            with remembering():
+                self.sweep([rule for rule in rules if isinstance(rule, NodeRule)])
         changed = len(self.rewrites) > before
         if changed and refresh:
             sort(self.context.model)
@@ -126,8 +129,13 @@ class _Run:
                 by_operator[name].append(rule)
         general = [rule for rule in rules if not rule.operators]
         before = len(self.rewrites)
-        for node in list(walk(self.context.model.graph)) if rules else ():
-            if len(self.rewrites) > before and any(v.shape is None for v in node.outputs):
+        nodes = list(walk(self.context.model.graph)) if rules else []
+        vague = set(reach(filter(_lacks_rank, nodes), ir.Node.successors))
+        for node in nodes:
+            if node.graph is None:
+                continue
+            if len(self.rewrites) > before and (node in vague or _lacks_rank(node)):
+                forget_unknowns(node.outputs)
                 infer_node(node)  # what was unknown may follow from a rewrite upstream
             for rule in (*by_operator.get(operator(node), ()), *general):
                 if node.graph is None or self.try_node_rule(rule, node):
@@ -162,6 +170,7 @@ class _Run:
         def fix() -> None:
             rule.fix(self.context)
             forget_names(self.context.model)
+            forget_all()
 
         with self.blaming(Rewrite(rule.name)):
             target, detected = self.context.target, rule.detect(self.context)
@@ -202,6 +211,7 @@ class _Run:
             assumption(faults[0][1], fact) for fact in dict.fromkeys(self.context.assumptions)
         )
         self.rewrites.append(replace(rewrite, changes=tuple(changes), assumptions=tuple(assumed)))
+        self.progress.note([node for node, _ in faults])
         return True
 
     def fix_node(self, rule: NodeRule, node: ir.Node, context: Context) -> Picture | None:
@@ -227,6 +237,8 @@ class _Run:
             self.stop_at_limit()
             return self.fix_node(rule, node, context)
         drawn = picture(replacements)
+        if replacement is None:  # the rule has edited the graph by hand
+            forget_all()
         op.replace(replacements)
         return drawn
 
@@ -261,6 +273,10 @@ class _Run:
                 str(error) if known else f"it raised {type(error).__name__}: {first_line(error)}"
             )
             raise RuleFailed(rewrite, reason) from error
+
+
+def _lacks_rank(node: ir.Node) -> bool:
+    return any(value.shape is None for value in node.outputs)
 
 
 def _as_mapping(node: ir.Node, replacement: Replacement) -> Mapping[ir.Value, Expr]:

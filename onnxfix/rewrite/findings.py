@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxfix.graph import walk
 from onnxfix.graph.nodes import label, operator, origin
+from onnxfix.graph.walks import remembering
 from onnxfix.results import Finding
 from onnxfix.rewrite.discovery import CLASSIC_PORTABILITY, UNSUPPORTED
 from onnxfix.rewrite.rule import Context, Rule
@@ -25,6 +26,7 @@ def assumption(fault: Finding, fact: str) -> Finding:
     return replace(fault, message=message, severity="warning", blocks_build=False)
 
 
+@remembering()
 def with_unsupported(
     unfixed: Sequence[tuple[ir.Node | None, Finding]], context: Context
 ) -> list[Finding]:

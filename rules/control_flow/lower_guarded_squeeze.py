@@ -34,8 +34,15 @@ class LowerGuardedSqueeze(Lowering):
     """
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> dict[ir.Value, Expr]:
-        squeeze = unsafe_squeezes(node)[0]  # the next round takes the next
-        data = op(squeeze.inputs[0])
-        for axis in sorted((axis % data.rank for axis in parameter(squeeze, "axes")), reverse=True):
-            data = op.Gather(data, 0, axis=axis)
-        return {squeeze.outputs[0]: data}
+        *others, last = unsafe_squeezes(node)
+        for squeeze in others:  # each replacement goes where its Squeeze is
+            inner = Builder(context.model, node)
+            inner.replace(_gathered(squeeze, inner))
+        return _gathered(last, op)
+
+
+def _gathered(squeeze: ir.Node, op: Builder) -> dict[ir.Value, Expr]:
+    data = op(squeeze.inputs[0])
+    for axis in sorted((axis % data.rank for axis in parameter(squeeze, "axes")), reverse=True):
+        data = op.Gather(data, 0, axis=axis)
+    return {squeeze.outputs[0]: data}

@@ -5,7 +5,7 @@ from onnxfix.graph.loops import Loop
 from onnxfix.graph.nodes import RANDOM_OPERATORS
 from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.limits.computed_sizes import NO_SIZE_FROM_LOOP
-from onnxfix.targets.limits.selection import origins
+from onnxfix.targets.limits.selection import has_origin, traced_sources
 
 from .._positions import iota
 from ..indexing._arrays import true_positions
@@ -69,4 +69,8 @@ def _has_known_limit(loop: Loop) -> bool:
     """Whether the limit follows from constants and shapes alone."""
     if loop.limit is None or not loop.has_limit:
         return False
-    return all(is_constant(v) or producer(v, "Shape", "Size") for v in origins(loop.limit))
+    return not has_origin(loop.limit, _is_run_time_origin)
+
+
+def _is_run_time_origin(value: ir.Value) -> bool:
+    return not (traced_sources(value) or is_constant(value) or producer(value, "Shape", "Size"))

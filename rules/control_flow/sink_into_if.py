@@ -1,12 +1,13 @@
 from collections.abc import Iterable
+from itertools import chain
 
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, dims, walk
 from onnxfix.graph.branches import branches, is_container, ranks_differ, result_pairs, sizes_differ
 from onnxfix.graph.copying import Copier
-from onnxfix.graph.load import sort
 from onnxfix.graph.nodes import subgraphs
+from onnxfix.graph.order import dependents
 from onnxfix.rewrite import Context, Declined, Lowering
 
 MAX_NODES = 256
@@ -42,7 +43,6 @@ class SinkIntoIf(Lowering):
     """
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> dict[ir.Value, Expr]:
-        sort(context.model)  # an earlier rewrite may have left readers ahead of what they read
         moved = _nodes_to_move(node, Builder(context.model, node))
         inside = {node, *(inner for outer in moved for inner in _with_inner(outer))}
         leaving = [
@@ -74,21 +74,17 @@ def _nodes_to_move(node: ir.Node, scratch: Builder) -> list[ir.Node]:
     """Follow each branch's results through the later nodes, for as long as the two differ."""
     pairs = dict(zip(node.outputs, result_pairs(node), strict=True))
     sides = [Copier(scratch, {v: scratch(pair[i]) for v, pair in pairs.items()}) for i in (0, 1)]
-    reached: set[ir.Value] = set(node.outputs)
     uneven: set[ir.Value] = set()
     waiting: set[ir.Node] = set()
     followed: list[ir.Node] = []
     try:
-        for later in _from(node):
+        for later in chain([node], dependents(node, scratch.model)):
             if later is not node:
-                if reached.isdisjoint(_reads(later)):
-                    continue
                 if len(followed) == MAX_NODES:
                     raise Declined(f"the branches still differ {MAX_NODES} nodes later; {_ADVICE}")
                 followed.append(later)
                 for side in sides:
                     side.node(later)
-            reached.update(later.outputs)
             for value in later.outputs:
                 if _is_uneven(value, *(side.required(value).value for side in sides)):
                     uneven.add(value)
@@ -121,11 +117,6 @@ def _with_sources(needed: list[ir.Node], candidates: list[ir.Node]) -> list[ir.N
     if not needed:
         raise Declined("nothing reads the outputs that differ")
     return [node for node in candidates if node in kept]
-
-
-def _from(node: ir.Node) -> list[ir.Node]:
-    nodes = list(node.graph or ())
-    return nodes[nodes.index(node) :]
 
 
 def _with_inner(node: ir.Node) -> list[ir.Node]:

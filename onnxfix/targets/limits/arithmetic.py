@@ -1,11 +1,14 @@
 """Clip, Mean, Mod, Pow, NaN and integer constants."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph.bounds import EXACT_IN_FLOAT, magnitude
 from onnxfix.graph.constants import constant, is_constant, parameter
 from onnxfix.graph.nodes import HALVES, attribute, producer, subgraphs
+from onnxfix.graph.walks import search_back, sources_of
 from onnxfix.targets.element_types import FLOATS, INTEGERS, T
 from onnxfix.targets.limit import Limit
 
@@ -46,20 +49,18 @@ def _may_divide_large_integers(node: ir.Node) -> bool:
     if _types(node)[0] not in INTEGERS or attribute(node, "fmod"):
         return False
     operands = [value for value in node.inputs if value is not None]
-    return magnitude(operands[0]) > EXACT_IN_FLOAT and not _follow_from_sizes(operands)
+    is_data = (search_back(value, _sources_beside_sizes, _is_data) for value in operands)
+    return magnitude(operands[0]) > EXACT_IN_FLOAT and any(is_data)
 
 
-def _follow_from_sizes(pending: list[ir.Value]) -> bool:
-    """TensorRT computes these on the host."""
-    seen = set(pending)
-    while pending:
-        value = pending.pop()
-        if not is_constant(value) and not producer(value, "Shape", "Size"):
-            if (node := value.producer()) is None or subgraphs(node):
-                return False
-            pending += (sources := {v for v in node.inputs if v is not None} - seen)
-            seen |= sources
-    return True
+def _sources_beside_sizes(value: ir.Value) -> Iterable[ir.Value | None]:
+    """TensorRT computes on the host what follows from constants and sizes alone."""
+    return () if is_constant(value) or producer(value, "Shape", "Size") else sources_of(value)
+
+
+def _is_data(value: ir.Value) -> bool:
+    node = value.producer()
+    return not is_constant(value) and (node is None or bool(subgraphs(node)))
 
 
 LIMITS = (

@@ -7,8 +7,13 @@ import onnx_ir as ir
 from onnxfix.graph.constants import is_constant, scalar
 from onnxfix.graph.loops import Loop
 from onnxfix.graph.nodes import dims, is_model_input, is_used, named_input, operator_set, producer
+from onnxfix.graph.walks import (
+    Test,
+    results_of,
+    search_ahead,
+)
 from onnxfix.targets.limit import Limit
-from onnxfix.targets.limits.selection import ANY_SIZE_INPUTS, origins
+from onnxfix.targets.limits.selection import ANY_SIZE_INPUTS, has_origin
 
 NO_SIZE_FROM_LOOP = "8.5-8.6"
 
@@ -28,19 +33,17 @@ _NEED_A_BOUND = operator_set("""
 """)
 
 
-def _origins_of_sizes(node: ir.Node) -> Iterator[ir.Value]:
+def _has_size_from(node: ir.Node, origin: Test) -> bool:
     """A Loop's trip limit is the size of its scan outputs."""
     if node.op_type == "Loop":
         positions: tuple[int, ...] = (0,) if any(is_used(v) for _, v in Loop(node).scanned) else ()
     else:
         positions = ANY_SIZE_INPUTS[node.op_type]
-    for position in positions:
-        if (size := named_input(node, position)) is not None:
-            yield from origins(size)
+    return any(has_origin(named_input(node, position), origin) for position in positions)
 
 
-def _is_sized_by_control_flow(node: ir.Node) -> bool:
-    return any(producer(value, *_CONTROL_FLOW) for value in _origins_of_sizes(node))
+def _comes_from_control_flow(value: ir.Value) -> bool:
+    return producer(value, *_CONTROL_FLOW) is not None
 
 
 def _is_computed_on_the_gpu(value: ir.Value) -> bool:
@@ -51,7 +54,7 @@ def _is_computed_on_the_gpu(value: ir.Value) -> bool:
 
 
 def _lacks_a_needed_bound(node: ir.Node) -> bool:
-    if not any(map(_is_computed_on_the_gpu, _origins_of_sizes(node))):
+    if not _has_size_from(node, _is_computed_on_the_gpu):
         return False
     if node.op_type == "Loop" or node.outputs[0].dtype == ir.DataType.BOOL:
         return True
@@ -70,18 +73,19 @@ def _lacks_a_needed_bound(node: ir.Node) -> bool:
 
 def _is_only_counted(node: ir.Node) -> bool:
     """Whether the result reaches the outputs only through Shape or Size."""
-    pending, seen, is_counted = [node], {node}, False
-    while pending:
-        for value in pending.pop().outputs:
-            if value.is_graph_output():
-                return False
-            for reader in set(value.consumers()) - seen:
-                seen.add(reader)
-                if reader.op_type in ("Shape", "Size"):
-                    is_counted = True
-                else:
-                    pending.append(reader)
-    return is_counted
+
+    def reaches(wanted: Test) -> bool:
+        return any(search_ahead(value, _computed_from, wanted) for value in node.outputs)
+
+    return not reaches(ir.Value.is_graph_output) and reaches(_is_counted)
+
+
+def _computed_from(value: ir.Value) -> Iterator[ir.Value]:
+    return (result for result in results_of(value) if not producer(result, "Shape", "Size"))
+
+
+def _is_counted(value: ir.Value) -> bool:
+    return any(reader.op_type in ("Shape", "Size") for reader in value.consumers())
 
 
 LIMITS = (
@@ -92,7 +96,7 @@ LIMITS = (
         reason="cannot take a size from the result of an If, a Loop or a CumSum",
         source=_BUILT,
         run_on="8.5",
-        applies=_is_sized_by_control_flow,
+        applies=lambda node: _has_size_from(node, _comes_from_control_flow),
         advice="Compute the size with Where or ReduceSum, or on the host as an integer input.",
     ),
     Limit(

@@ -1,9 +1,12 @@
 """Nodes that TensorRT accepts one by one, and then fails to fuse or fuses wrongly."""
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from onnxfix.graph import attribute, dims, is_constant, producer, scalar
 from onnxfix.graph.nodes import HALVES
+from onnxfix.graph.walks import behind, search_back, sources_of
 from onnxfix.targets.limit import Limit
 
 _SMALLEST_FUSED_HEAD = 9
@@ -65,10 +68,7 @@ def _transposed_input_of_attention(node: ir.Node) -> ir.Value | None:
 
 
 def _softmax_before(product: ir.Node) -> ir.Node | None:
-    value = product.inputs[0]
-    while cast := producer(value, "Cast"):
-        value = cast.inputs[0]
-    return producer(value, "Softmax")
+    return producer(behind(product.inputs[0], "Cast"), "Softmax")
 
 
 def _upstream_product(softmax: ir.Node) -> ir.Node | None:
@@ -90,11 +90,20 @@ def _unscaled(value: ir.Value | None) -> ir.Value | None:
 
 
 def _moves_heads_of_input(value: ir.Value | None) -> bool:
-    moves = False
-    while transpose := producer(value, "Transpose"):
-        outer = attribute(transpose, "perm", [1, 0, 2])[:-2]
-        moves, value = moves or outer != list(range(len(outer))), transpose.inputs[0]
-    return moves and value is not None and value.is_graph_input() and not is_constant(value)
+    source = behind(value, "Transpose")
+    if source is None or not source.is_graph_input() or is_constant(source):
+        return False
+    return search_back(value, _transposed_from, _has_moved_heads) is not None
+
+
+def _transposed_from(value: ir.Value) -> Iterable[ir.Value | None]:
+    return sources_of(value) if producer(value, "Transpose") else ()
+
+
+def _has_moved_heads(value: ir.Value) -> bool:
+    transpose = producer(value, "Transpose")
+    outer = attribute(transpose, "perm", [1, 0, 2])[:-2] if transpose else []
+    return outer != list(range(len(outer)))
 
 
 def _residual_of_single_head(node: ir.Node) -> ir.Value | None:

@@ -1,8 +1,11 @@
 """Scattering, sorting, slicing and padding."""
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from onnxfix.graph import attribute, dims, is_constant, named_input, parameter
+from onnxfix.graph.walks import search_ahead
 from onnxfix.targets.element_types import INTEGERS
 from onnxfix.targets.limit import Limit
 
@@ -83,17 +86,18 @@ def _depth_cannot_be_pinned(node: ir.Node) -> bool:
 
 
 def _becomes_a_shape(node: ir.Node) -> bool:
-    reached, pending = {node}, [node]
-    while pending:
-        for user, position in (use for value in pending.pop().outputs for use in value.uses()):
-            if position >= _FIRST_SHAPE_INPUT.get(user.op_type, len(user.inputs)):
-                return True
-            dtype = user.outputs[0].dtype
-            carries = dtype is not None and dtype.is_integer()
-            if carries and user not in reached and user.op_type not in ("Shape", "Size"):
-                reached.add(user)
-                pending.append(user)
-    return False
+    return search_ahead(node.outputs[0], _integer_results, _is_read_as_shape) is not None
+
+
+def _integer_results(value: ir.Value) -> Iterator[ir.Value]:
+    for user in value.consumers():
+        dtype = user.outputs[0].dtype
+        if dtype is not None and dtype.is_integer() and user.op_type not in ("Shape", "Size"):
+            yield from user.outputs
+
+
+def _is_read_as_shape(value: ir.Value) -> bool:
+    return any(at >= _FIRST_SHAPE_INPUT.get(n.op_type, len(n.inputs)) for n, at in value.uses())
 
 
 LIMITS = (

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from onnxfix.graph.constants import is_constant
 from onnxfix.graph.nodes import producer
+from onnxfix.graph.walks import behind, reach, results_of
 from onnxfix.targets.limit import Limit
 from onnxfix.targets.limits.quantization import quantized_type
 
@@ -12,17 +13,10 @@ _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _KERNELS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool", "TopK")
 
 
-def _behind_views(value: ir.Value | None) -> ir.Value | None:
-    while view := producer(value, *_VIEWS):
-        value = view.inputs[0]
-    return value
-
-
 def _readers(value: ir.Value) -> list[ir.Node]:
-    found = []
-    for reader in value.consumers():
-        found += _readers(reader.outputs[0]) if reader.op_type in _VIEWS else [reader]
-    return [reader for reader in found if reader.op_type not in ("Shape", "Size")]
+    views = reach([value], lambda v: (view for view in results_of(v) if producer(view, *_VIEWS)))
+    readers = (reader for view in views for reader in view.consumers())
+    return [reader for reader in readers if reader.op_type not in (*_VIEWS, "Shape", "Size")]
 
 
 def _casts_from_integers(node: ir.Node) -> bool:
@@ -31,7 +25,7 @@ def _casts_from_integers(node: ir.Node) -> bool:
 
 
 def _is_exposed(node: ir.Node) -> bool:
-    source, result = _behind_views(node.inputs[0]), node.outputs[0]
+    source, result = behind(node.inputs[0], *_VIEWS), node.outputs[0]
     if source is None or is_constant(source) or quantized_type(node) != ir.DataType.INT8:
         return False
     if node.op_type == "DequantizeLinear":

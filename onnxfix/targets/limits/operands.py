@@ -1,11 +1,12 @@
 """Operands that the parser needs as initializers, and other limits on inputs and outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
 from onnxfix.graph.constants import is_constant, scalar, stored
 from onnxfix.graph.nodes import HALVES, attribute, named_input, producer
+from onnxfix.graph.walks import behind, search_back, sources_of
 from onnxfix.targets.limit import Limit
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
@@ -22,9 +23,7 @@ def _is_stored(value: ir.Value) -> bool:
 
 
 def _is_cast_of_stored(value: ir.Value) -> bool:
-    while (node := producer(value, "Cast", "Identity")) and node.inputs[0] is not None:
-        value = node.inputs[0]
-    return _is_stored(value)
+    return _is_stored(behind(value, "Cast", "Identity") or value)
 
 
 def _operand(
@@ -67,31 +66,26 @@ def counted_to(node: ir.Node) -> ir.Value | None:
 
 
 def _counts_to_computed_size(node: ir.Node) -> bool:
-    pending, seen = [counted_to(node)], set()
-    while pending:
-        value = pending.pop()
-        if value is not None and (source := value.producer()) and source not in seen:
-            if source.op_type in _SIZED_BY_DATA:
-                return True
-            seen.add(source)
-            pending += source.inputs
-    return False
+    return search_back(counted_to(node), sources_of, _is_sized_by_data) is not None
+
+
+def _is_sized_by_data(value: ir.Value) -> bool:
+    return producer(value, *_SIZED_BY_DATA) is not None
 
 
 def _is_measured(value: ir.Value | None) -> bool:
     """Whether a number is computed from floating-point data, and not from shapes or integers."""
-    pending, seen = [value], set()
-    while pending:
-        if (value := pending.pop()) is None or value in seen or is_constant(value):
-            continue
-        seen.add(value)
-        node = value.producer()
-        if node is None:
-            if value.dtype is not None and value.dtype.is_floating_point():
-                return True
-        elif node.op_type not in ("Shape", "Size", "TopK", "Loop", "If", "NonZero"):
-            pending.extend(node.inputs)
-    return False
+    return search_back(value, _measured_from, _is_float_input) is not None
+
+
+def _measured_from(value: ir.Value) -> Iterable[ir.Value | None]:
+    ends = producer(value, "Shape", "Size", "TopK", "Loop", "If", "NonZero")
+    return () if ends or is_constant(value) else sources_of(value)
+
+
+def _is_float_input(value: ir.Value) -> bool:
+    is_float = value.dtype is not None and value.dtype.is_floating_point()
+    return is_float and value.producer() is None and not is_constant(value)
 
 
 LIMITS = (

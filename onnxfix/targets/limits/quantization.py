@@ -1,6 +1,7 @@
 """What QuantizeLinear and DequantizeLinear may be used for."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx_ir as ir
 
 from onnxfix.graph.constants import constant, is_constant, stored
 from onnxfix.graph.nodes import attribute, dims, named_input, producer
+from onnxfix.graph.walks import behind, search_back
 from onnxfix.targets.limit import Limit
 
 _T = ir.DataType
@@ -95,19 +97,24 @@ def _has_odd_size(node: ir.Node, first_axis: int) -> bool:
 
 
 def _reads_moved_weight(node: ir.Node) -> bool:
-    value = node.inputs[0]
-    while mover := producer(value, *SELECTING):
-        value = mover.inputs[0]
+    value = behind(node.inputs[0], *SELECTING)
     return value is not None and value is not node.inputs[0] and stored(value) is not None
 
 
 def _dequantizer(value: ir.Value | None) -> ir.Node | None:
-    while mover := producer(value, *SELECTING, "Concat", "Resize", "Pad", "Mul"):
-        if mover.op_type == "Mul" and not is_constant(mover.inputs[1]):
-            return None
-        value = mover.inputs[0]
-    node = producer(value, _DQ)
+    node = producer(search_back(value, _moved_from, _is_dequantized), _DQ)
     return node if node is not None and quantized_type(node) == _T.INT8 else None
+
+
+def _moved_from(value: ir.Value) -> Iterable[ir.Value | None]:
+    mover = producer(value, *SELECTING, "Concat", "Resize", "Pad", "Mul")
+    if mover is None or (mover.op_type == "Mul" and not is_constant(mover.inputs[1])):
+        return ()
+    return mover.inputs[:1]
+
+
+def _is_dequantized(value: ir.Value) -> bool:
+    return producer(value, _DQ) is not None
 
 
 def _is_int8_convolution(node: ir.Node) -> bool:

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from onnxfix.graph.constants import is_constant
 from onnxfix.graph.nodes import attribute, dims, is_used, named_input, producer
 from onnxfix.graph.recurrence import RECURRENT, activations
+from onnxfix.graph.walks import behind
 from onnxfix.targets.limit import Limit
 
 _SOURCE = "onnx-tensorrt 8.5 to 10.1, recurrent importers; TensorRT-RTX 1.7's builder"
@@ -24,9 +25,7 @@ def _follows_widening(node: ir.Node) -> bool:
     x = named_input(node, "X")
     if x is None or x.dtype != ir.DataType.FLOAT or (dims(x) or ())[:1] == (1,):
         return False
-    while (mover := producer(x, "Identity", "Transpose")) is not None:
-        x = mover.inputs[0]
-    cast = producer(x, "Cast")
+    cast = producer(behind(x, "Identity", "Transpose"), "Cast")
     source = cast.inputs[0] if cast is not None else None
     return source is not None and source.dtype == ir.DataType.FLOAT16
 

@@ -1,11 +1,12 @@
 """Sizes that depend on the data."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from onnxfix.graph import dims, named_input, producer
 from onnxfix.graph.nodes import is_model_input
+from onnxfix.graph.walks import Test, reach, search_back, sources_of
 from onnxfix.targets.limit import Limit
 
 SIZE_INPUTS = {
@@ -37,15 +38,16 @@ _FOLLOWED = (
 def sizes_from_data(node: ir.Node) -> list[ir.Value]:
     """The integers in a node's sizes that follow from a static input of a type other than int."""
     operands = (named_input(node, position) for position in SIZE_INPUTS[node.op_type])
-    pending, found = [value for value in operands if _is_size(value)], []
-    while pending:
-        value = pending.pop()
-        packer = producer(value, *_PACKING)
-        if packer is not None and _is_size(packer.inputs[0]):
-            pending.extend(packer.inputs if packer.op_type == "Concat" else packer.inputs[:1])
-        elif value is not None and value not in found and _follows_from_data(value):
-            found.append(value)
-    return found
+    packed = reach(filter(_is_size, operands), lambda v: _parts(v) if _follows_from_data(v) else ())
+    return [value for value in packed if not _parts(value) and _follows_from_data(value)]
+
+
+def _parts(value: ir.Value) -> Sequence[ir.Value | None]:
+    """The integers that are only packed into `value`."""
+    packer = producer(value, *_PACKING)
+    if packer is None or not _is_size(packer.inputs[0]):
+        return ()
+    return packer.inputs if packer.op_type == "Concat" else packer.inputs[:1]
 
 
 def _is_sized_by_data(node: ir.Node) -> bool:
@@ -58,20 +60,16 @@ def _is_size(value: ir.Value | None) -> bool:
 
 
 def _follows_from_data(size: ir.Value) -> bool:
-    return any(map(_is_static_data, origins(size)))
+    return has_origin(size, _is_static_data)
 
 
-def origins(size: ir.Value) -> Iterator[ir.Value]:
-    """The values at which TensorRT's trace of a size ends."""
-    pending, seen = [size], {size}
-    while pending:
-        value = pending.pop()
-        if (node := producer(value, *_FOLLOWED)) is not None:
-            sources = {source for source in node.inputs if source is not None} - seen
-            seen |= sources
-            pending.extend(sources)
-        else:
-            yield value
+def has_origin(size: ir.Value | None, wanted: Test) -> bool:
+    """Whether TensorRT's trace of a size reaches a `wanted` value."""
+    return search_back(size, traced_sources, wanted) is not None
+
+
+def traced_sources(size: ir.Value) -> Sequence[ir.Value | None]:
+    return sources_of(size) if producer(size, *_FOLLOWED) else ()
 
 
 def _is_static_data(value: ir.Value) -> bool:
