@@ -8,12 +8,11 @@ import onnx_ir as ir
 from onnxfix.errors import InputError
 from onnxfix.graph import is_constant
 from onnxfix.graph.nodes import all_values
-from onnxfix.precision.operators import is_float
+from onnxfix.precision.operators import after_plugins, is_float
 from onnxfix.verification.child import WorkerDied, WorkerError
 from onnxfix.verification.probes import PEAKS, Probes
 from onnxfix.verification.reference import Session
 from onnxfix.verification.samples import Feeds
-from onnxfix.verification.stand_ins import plugin_nodes
 
 
 def measure_peaks(
@@ -21,7 +20,8 @@ def measure_peaks(
 ) -> tuple[dict[str, float], int]:
     """By name, and how many samples were run. `open_session` opens `model`."""
     names: list[str] = []
-    fictitious = _after_plugins(model)
+    # On a CPU plugins have stand-ins, so what follows them is not real.
+    fictitious = {value.name for value in after_plugins(model)}
 
     def instrument(copy: ir.Model) -> None:
         values = (v for v in all_values(copy.graph) if is_float(v) and v.name not in fictitious)
@@ -42,14 +42,3 @@ def measure_peaks(
             raise InputError(f"the model fails on sample {count}: {error}") from None
     session.discard()
     return dict(zip(names, peaks.tolist(), strict=True)), count
-
-
-def _after_plugins(model: ir.Model) -> set[str | None]:
-    """On a CPU plugins have stand-ins, so what follows them is not real."""
-    pending, found = list(plugin_nodes(model)), set()
-    while pending:
-        for value in pending.pop().outputs:
-            if value.name not in found:
-                found.add(value.name)
-                pending += value.consumers()
-    return found

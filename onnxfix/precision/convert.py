@@ -1,5 +1,6 @@
 """Writes a plan into a copy of the model, as types, casts and scaled weights."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -155,7 +156,10 @@ class _Converter:
 
     def _restore_outputs(self, graph: ir.Graph) -> None:
         """The outputs of every graph keep their names and types."""
-        for value in dict.fromkeys(graph.outputs):
+        positions = defaultdict(list)
+        for position, value in enumerate(graph.outputs):
+            positions[value].append(position)
+        for value in positions:
             held, form = (
                 self._held.get(value, _PLAIN),
                 self._interface.get(value.name or "", _PLAIN),
@@ -176,7 +180,7 @@ class _Converter:
             plain.metadata_props.update(value.metadata_props)
             if DECLARED in value.meta:
                 plain.meta[DECLARED] = value.meta.pop(DECLARED)
-            for position in [i for i, output in enumerate(graph.outputs) if output is value]:
+            for position in positions[value]:
                 graph.outputs[position] = plain
 
     def _drop_idle_casts(self, originals: Mapping[ir.Node, ir.Node]) -> None:
@@ -207,6 +211,8 @@ def _picks_between_constants(node: ir.Node) -> bool:
 def _reformed(x: Expr, held: Form, form: Form) -> Expr:
     factor = 2.0 ** (held.shift - form.shift)
     same_type = held.dtype == form.dtype
+    if form.clamp is not None and held.shift:  # the mask need not fit once it is unscaled
+        return _reformed(_reformed(x, held, _PLAIN), _PLAIN, form)
     if form.clamp is not None and not same_type:
         x = x.op.Clip(x, -form.clamp, form.clamp)
     if factor == 1:

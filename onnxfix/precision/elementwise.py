@@ -8,17 +8,18 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, named_input, scalar
+from onnxfix.graph import attribute, dims, named_input, producer, scalar
 from onnxfix.graph.constants import Array
-from onnxfix.precision.interval import Ball, Range, assumed, bounded, trusted
-from onnxfix.precision.operators import RESHAPES
+from onnxfix.graph.statistics import base_of_square
+from onnxfix.precision.interval import Ball, Range, assumed, bounded, proved_if, trusted
+from onnxfix.precision.operators import RESHAPES, reduced_sizes
 
 ZERO = bounded(0, 0, 0)
 _SATURATING = {"Sigmoid": (0, 1), "HardSigmoid": (0, 1), "Atan": (-math.pi / 2, math.pi / 2)}
 _SATURATING |= dict.fromkeys(("Cos", "Erf", "Sign", "Sin", "Softsign", "Tanh"), (-1, 1))
 # These lie between a floor and max(x, 0) plus a constant.
 _RECTIFIERS = {
-    "Gelu": (-0.17, 0),
+    "Gelu": (-0.171, 0),
     "HardSwish": (-0.375, 0),
     "Mish": (-0.31, 0),
     "Relu": (0, 0),
@@ -32,6 +33,7 @@ _INCREASING: dict[str, Callable[[Array], Array]] = {
 }
 _LARGEST_LOG = 104  # of the smallest float32
 _CUBIC_OVERSHOOT = 3
+_NEVER_NEGATIVE = ("Abs", "Exp", "Relu", "Softplus", "Sqrt")
 
 
 def elementwise(node: ir.Node, inputs: list[Range]) -> Range | None:
@@ -70,11 +72,14 @@ def elementwise(node: ir.Node, inputs: list[Range]) -> Range | None:
         case "Exp":
             return bounded(np.exp(x.low), np.exp(x.high), math.exp(min(x.typical, 80)), x)
         case "Log":
-            return bounded(-_LARGEST_LOG, _LARGEST_LOG, 2)
+            is_positive = (x.proved and np.all(x.low > 0)) or _is_kept_above_zero(node.inputs[0])
+            return proved_if(is_positive, bounded(-_LARGEST_LOG, _LARGEST_LOG, 2))
         case "LeakyRelu" | "PRelu" | "Swish":
             slope = inputs[1].peak if name == "PRelu" else abs(attribute(node, "alpha", 1))
             reach = x.magnitude * max(slope, 1)
-            return bounded(-reach, reach, x.typical * 0.7, x)
+            return bounded(-reach, reach, x.typical * 0.7, *inputs)
+        case "Celu" if attribute(node, "alpha") <= 0:
+            return None  # it grows exponentially
         case "Celu" | "Elu" | "Selu":
             reach = (x.magnitude + abs(attribute(node, "alpha"))) * abs(attribute(node, "gamma", 1))
             return bounded(-reach, reach, x.typical * 0.8, x)
@@ -85,18 +90,66 @@ def moved(node: ir.Node, inputs: list[Range]) -> Range:
     """The result of a node that only picks, repeats or averages elements."""
     name, x = node.op_type, inputs[0]
     if name == "Where":
-        # Exporters zero the rows that Softmax left as NaN.
-        weights = all(item.simplex or item.peak == 0 for item in inputs)
-        return replace(union(inputs), simplex=weights)
+        return replace(union(inputs), simplex=_only_zeroes_weights(node, inputs))
     if name in ("Cast", "Dropout", "Identity"):
-        return x
+        training = named_input(node, "training_mode")
+        return x if training is None or scalar(training) is False else assumed(x.typical)
     before, after = dims(node.inputs[0]), dims(node.outputs[0])
     if name in RESHAPES and before and after and before[-1] and before[-1] == after[-1]:
         return x.along_last_axis()
+    parts = [item.flattened() for item in inputs]
     if attribute(node, "mode") == "cubic":
-        return bounded(-_CUBIC_OVERSHOOT * x.peak, _CUBIC_OVERSHOOT * x.peak, x.typical, x)
-    pads = name in ("AveragePool", "Pad", "Resize", "Trilu")
-    return union([item.flattened() for item in inputs] + [ZERO] * pads)
+        parts = [_overshot(node, x)]
+    if name in ("AveragePool", "Pad", "Resize", "Trilu"):
+        fill = attribute(node, "extrapolation_value" if name == "Resize" else "value", 0)
+        parts += [ZERO, bounded(fill, fill, 0)]
+    if name.startswith(("Reduce", "Global")) and _may_reduce_nothing(node):
+        is_mean = name in ("ReduceMean", "GlobalAveragePool")
+        return union([*parts, ZERO]) if is_mean else proved_if(False, union(parts))
+    # A dilated window may lie wholly in the padding.
+    is_padded = any(attribute(node, "pads", [])) or "SAME" in attribute(node, "auto_pad", "")
+    has_gaps = name == "MaxPool" and max(attribute(node, "dilations", [1])) > 1
+    return proved_if(not (has_gaps and is_padded), union(parts))
+
+
+def _only_zeroes_weights(where: ir.Node, inputs: list[Range]) -> bool:
+    """Exporters zero the rows that Softmax left as NaN. Broadcasting must not repeat a weight."""
+    kept = [i for i, item in enumerate(inputs) if not (item.proved and item.peak == 0)]
+    if len(kept) != 1 or not inputs[kept[0]].simplex:
+        return False
+    weights = where.inputs[1 + kept[0]]
+
+    def fits(value: ir.Value | None) -> bool:
+        test, shape = producer(value, "IsNaN"), dims(value)
+        is_own = value is weights or (test is not None and test.inputs[0] is weights)
+        return is_own or (shape is not None and shape[-1:] in ((), (1,)))
+
+    return ((dims(weights) or (0,))[-1] or 0) > 1 or all(map(fits, where.inputs))
+
+
+def _overshot(resize: ir.Node, x: Range) -> Range:
+    """Along each axis, the magnitudes of the cubic weights sum to at most 1 - a / 2."""
+    a, shape = attribute(resize, "cubic_coeff_a"), dims(resize.inputs[0])
+    is_known = shape is not None and -1 <= a <= 0 and not attribute(resize, "antialias")
+    reach = x.peak * ((1 - a / 2) ** len(shape or ()) if is_known else _CUBIC_OVERSHOOT)
+    return proved_if(is_known, bounded(-reach, reach, x.typical, x))
+
+
+def _may_reduce_nothing(node: ir.Node) -> bool:
+    """The mean of no elements is 0 in onnxruntime, and their maximum is -inf."""
+    sizes = reduced_sizes(node)
+    return sizes is None or not all(sizes.values())
+
+
+def _is_kept_above_zero(value: ir.Value | None) -> bool:
+    """By a positive constant, whatever the range of the other operand."""
+    if (node := producer(value, "Add", "Clip", "Max")) is None:
+        return False
+    numbers = [scalar(source) or 0 for source in node.inputs if source is not None]
+    if node.op_type == "Clip":
+        return named_input(node, "min") is not None and min(numbers[1:]) > 0
+    signed = (not (producer(v, *_NEVER_NEGATIVE) or base_of_square(v)) for v in node.inputs)
+    return max(numbers) > 0 and (node.op_type == "Max" or not all(signed))
 
 
 def union(items: list[Range]) -> Range:

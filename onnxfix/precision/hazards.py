@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxfix.graph.nodes import all_values, label, operator, origin, walk
 from onnxfix.graph.stamp import recorded_precision
 from onnxfix.graph.statistics import SQUARE_REDUCTIONS, statistics_region
+from onnxfix.graph.walks import remembering
 from onnxfix.precision.interval import ASSUMED_HEADROOM, FP16_LARGEST, Range
 from onnxfix.precision.operators import MOVES, PRODUCTS, data_inputs, float_outputs
 from onnxfix.precision.ranges import Ranges
@@ -29,6 +30,7 @@ _PLAN = "For an FP16 engine, use `apply --precision fp16` and the command that i
 _LOST_EPSILON = "an epsilon is zero in FP16, so a row of zeros is divided by zero"
 
 
+@remembering()
 def hazards(model: ir.Model, settings: Settings, target: Target) -> list[Finding]:
     """Warnings. Those with a safe fix go when the model is planned afresh."""
     types = {value.dtype for value in all_values(model.graph)}

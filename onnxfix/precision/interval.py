@@ -34,7 +34,7 @@ class Range:
     typical: float
     """An estimate of the root mean square."""
     proved: bool
-    """Whether the bounds hold for every input."""
+    """Whether the bounds hold for every input, in exact arithmetic."""
     depth: int = 0
     """How many products lie between here and a norm or a saturating function."""
     ball: Ball | None = None
@@ -81,6 +81,11 @@ def assumed(typical: float) -> Range:
     """For a tensor that nothing bounds."""
     reach = np.asarray(ASSUMED_HEADROOM * (typical if math.isfinite(typical) else math.inf))
     return Range(-reach, reach, typical, proved=False)
+
+
+def proved_if(holds: object, found: Range) -> Range:
+    """The same bounds, which are only an assumption unless something `holds`."""
+    return found if holds else replace(found, proved=False)
 
 
 def trusted(worst_case: Range) -> Range:

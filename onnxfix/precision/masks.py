@@ -8,7 +8,9 @@ added or selected, it can be clamped to a number that FP16 has.
 import onnx_ir as ir
 
 from onnxfix.graph import is_constant, producer, scalar, walk
+from onnxfix.graph.constants import stored
 from onnxfix.graph.nodes import operator
+from onnxfix.graph.walks import behind, search_back, sources_of
 from onnxfix.precision.operators import MOVES, PRODUCTS, RESHAPES, SIZE_READERS, data_inputs
 
 MASK_VALUE = 49152.0
@@ -36,7 +38,7 @@ def mask_sites(graph: ir.Graph) -> dict[Use, list[Use]]:
 def is_given(value: ir.Value) -> bool:
     """Whether the caller supplies it, as callers of decoders do with their additive masks."""
     source = _source(value)
-    return source.is_graph_input() and source.const_value is None
+    return source.is_graph_input() and stored(source) is None
 
 
 def is_padding_mask(value: ir.Value) -> bool:
@@ -45,9 +47,7 @@ def is_padding_mask(value: ir.Value) -> bool:
 
 
 def _source(value: ir.Value) -> ir.Value:
-    while (node := producer(value, *RESHAPES, "Expand", "Slice")) and node.inputs[0] is not None:
-        value = node.inputs[0]
-    return value
+    return behind(value, *RESHAPES, "Expand", "Slice") or value
 
 
 def carries_mask(node: ir.Node) -> bool:
@@ -57,23 +57,30 @@ def carries_mask(node: ir.Node) -> bool:
     return node.op_type in MOVES or node.op_type in ("Add", "Clip", "Max", "Min", "Neg", "Sub")
 
 
-def _is_indicator(start: ir.Value) -> bool:
+def _is_indicator(value: ir.Value) -> bool:
     """Zeros and ones: from integers or booleans, or an input that is used as `1 - mask`."""
-    pending = [(start, False)]
-    seen = set(pending)
-    while pending:
-        value, inverted = pending.pop()
-        if (node := value.producer()) is None:
-            if not inverted and "mask" not in (value.name or "").lower():
-                return False
-            continue
-        if node.op_type not in MOVES and node.op_type not in ("Add", "Mul", "Neg", "Sub"):
-            return False
-        inverted |= node.op_type == "Sub" and any(scalar(source) == 1 for source in node.inputs)
-        varying = {(v, inverted) for v in data_inputs(node).values() if not is_constant(v)} - seen
-        pending += varying
-        seen |= varying
-    return True
+    return not (
+        search_back(value, _varying_sources, _is_other_arithmetic)
+        or search_back(value, _sources_until_inverted, _is_other_input)
+    )
+
+
+def _varying_sources(value: ir.Value) -> list[ir.Value]:
+    node = value.producer()
+    return [v for v in data_inputs(node).values() if not is_constant(v)] if node else []
+
+
+def _sources_until_inverted(value: ir.Value) -> list[ir.Value]:
+    inverts = producer(value, "Sub") and any(scalar(source) == 1 for source in sources_of(value))
+    return [] if inverts else _varying_sources(value)
+
+
+def _is_other_arithmetic(value: ir.Value) -> bool:
+    return value.producer() is not None and not producer(value, *MOVES, "Add", "Mul", "Neg", "Sub")
+
+
+def _is_other_input(value: ir.Value) -> bool:
+    return value.producer() is None and "mask" not in (value.name or "").lower()
 
 
 def _joining(softmax: ir.Node) -> list[Use]:
@@ -97,13 +104,17 @@ def _feeds_only(value: ir.Value, reader: ir.Node) -> bool:
     return not value.is_graph_output() and all(node.op_type in SIZE_READERS for node in others)
 
 
-def _is_score(value: ir.Value, steps: int = _MAX_STEPS) -> bool:
-    node = value.producer()
-    if node is None or steps == 0:
-        return False
-    if operator(node) in PRODUCTS:
-        return True
+def _is_score(value: ir.Value) -> bool:
+    """Whether a product lies a few steps before it."""
+    level = {value}
+    for _ in range(_MAX_STEPS):
+        nodes = set(filter(None, map(ir.Value.producer, level)))
+        if any(operator(node) in PRODUCTS for node in nodes):
+            return True
+        level = {v for node in nodes if _keeps_scores(node) for v in data_inputs(node).values()}
+    return False
+
+
+def _keeps_scores(node: ir.Node) -> bool:
     scales = operator(node) in ("Div", "Mul") and any(scalar(v) is not None for v in node.inputs)
-    if not (scales or operator(node) in (*_JOINS, *_PASSES, "Tanh")):
-        return False
-    return any(_is_score(operand, steps - 1) for operand in data_inputs(node).values())
+    return scales or operator(node) in (*_JOINS, *_PASSES, "Tanh")

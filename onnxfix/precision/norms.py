@@ -1,12 +1,14 @@
 """The bounds that normalisation gives, whatever goes in."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, constant, dims, parameter, producer, scalar, walk
+from onnxfix.graph import attribute, dims, producer, scalar, walk
+from onnxfix.graph.nodes import operator
 from onnxfix.graph.statistics import (
     SQUARE_REDUCTIONS,
     base_of_square,
@@ -15,23 +17,28 @@ from onnxfix.graph.statistics import (
     statistics_region,
     without_casts,
 )
+from onnxfix.graph.walks import reach
 from onnxfix.precision.elementwise import add, multiply, power
 from onnxfix.precision.interval import Ball, Range, assumed, bounded
+from onnxfix.precision.operators import reduced_sizes
 
-_PLAIN_REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceL2", "ReduceSumSquare")
+_SQUARES_BEFORE = {"ReduceMean": 1, "ReduceSum": 1, "ReduceL2": 0, "ReduceSumSquare": 0}
+"""The plain reductions, and how many nodes it takes to square their operand."""
 
 
 def fused_norm(node: ir.Node, inputs: list[Range]) -> Range:
     shape = dims(node.inputs[0])
     if node.op_type in ("LayerNormalization", "RMSNormalization"):
-        sizes = shape[attribute(node, "axis") :] if shape else (None,)
-        if None in sizes and (scale := dims(node.inputs[1])) and len(scale) == len(sizes):
+        axis, scale = attribute(node, "axis"), dims(node.inputs[1])
+        sizes = shape[axis:] if shape else (None,) * max(-axis, 1)
+        if None in sizes and (shape or axis < 0) and scale and len(scale) == len(sizes):
             sizes = tuple(a or (b if b != 1 else None) for a, b in zip(sizes, scale, strict=True))
         factors = inputs[1:]
     else:
         first = 2 if node.op_type == "InstanceNormalization" else 1
         sizes, factors = shape[first:] if shape else (None,), [x.flattened() for x in inputs[1:]]
-    scaled = multiply(_unit(sizes, mean=True, last=factors[0] is inputs[1]), factors[0])
+    unit = _unit(sizes, mean=True, last=factors[0] is inputs[1])
+    scaled = multiply(unit if attribute(node, "epsilon") >= 0 else assumed(1), factors[0])
     return add(scaled, factors[1]) if len(factors) > 1 else scaled
 
 
@@ -43,8 +50,9 @@ def batch_norm(node: ir.Node, inputs: list[Range]) -> Range:
     # On the data that the statistics came from, the result has the size of the scale and bias.
     expected = math.hypot(scale.typical, bias.typical)
     typical = math.sqrt(expected * math.hypot(x.typical * float(gain.magnitude.mean()), expected))
-    worst_case = bounded(-reach, reach, typical, x).flattened()
-    return worst_case if x.proved else assumed(typical)
+    worst_case = bounded(-reach, reach, typical, x, gain, mean, bias).flattened()
+    trains = attribute(node, "training_mode") or len(node.outputs) > 1
+    return worst_case if worst_case.proved and not trains else assumed(typical)
 
 
 def decomposed_norms(graph: ir.Graph) -> dict[ir.Node, Range]:
@@ -56,9 +64,9 @@ def decomposed_norms(graph: ir.Graph) -> dict[ir.Node, Range]:
             is_root(region[-1]) or reduction.op_type == "ReduceL2" or _inverts(region)
         ):
             continue
-        exact = _unit_of(reduction, region, x)
-        for reader in _readers(region[-1].outputs[0]):
-            if reader.op_type == ("Mul" if _inverts(region) else "Div"):
+        exact = _unit_of(reduction, region)
+        for reader in _readers(region[-1].outputs[0], _inverts(region)):
+            if operator(reader) == ("Mul" if _inverts(region) else "Div"):
                 operands = reader.inputs if _inverts(region) else reader.inputs[:1]
                 same = any(v is not None and without_casts(v) is without_casts(x) for v in operands)
                 if same:
@@ -73,24 +81,27 @@ def _inverts(region: list[ir.Node]) -> bool:
     return len(region) > 1 and is_root(region[-2])
 
 
-def _readers(value: ir.Value) -> list[ir.Node]:
-    """Past what can only enlarge or repeat a divisor."""
-    found = []
-    for node in value.consumers():
-        passes = node.op_type in ("Cast", "Expand") or _only_enlarges(node)
-        found += (
-            _readers(node.outputs[0])
-            if passes and not producer(value, "Div", "Reciprocal")
-            else [node]
-        )
-    return found
+def _readers(root: ir.Value, is_inverse: bool) -> Iterator[ir.Node]:
+    """Past what can only repeat the root, or make the quotient smaller."""
+
+    def passes(node: ir.Node) -> bool:
+        enlarges_divisor = not is_inverse and _only_enlarges(node)
+        return enlarges_divisor or operator(node) == "Expand" or _keeps_digits(node)
+
+    values = reach([root], lambda value: (n.outputs[0] for n in value.consumers() if passes(n)))
+    return (node for value in values for node in value.consumers())
+
+
+def _keeps_digits(node: ir.Node) -> bool:
+    wide = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+    return operator(node) == "Cast" and node.outputs[0].dtype in wide
 
 
 def _only_enlarges(node: ir.Node) -> bool:
-    if node.op_type == "Clip":
+    if operator(node) == "Clip":
         return len(node.inputs) == 2 or (len(node.inputs) == 3 and node.inputs[2] is None)
     numbers = [number for value in node.inputs if (number := _guard(value)) is not None]
-    return node.op_type in ("Add", "Max") and len(numbers) == 1 and numbers[0] >= 0
+    return operator(node) in ("Add", "Max") and len(numbers) == 1 and numbers[0] >= 0
 
 
 def _guard(value: ir.Value | None) -> float | None:
@@ -100,29 +111,27 @@ def _guard(value: ir.Value | None) -> float | None:
     return scalar(product.inputs[1] if product and is_scaled else value)
 
 
-def _unit_of(reduction: ir.Node, region: list[ir.Node], x: ir.Value) -> Range | None:
-    """None if the region does anything besides square, sum, add an epsilon and take the root."""
-    plain = all(
-        node is reduction
-        or node.op_type in ("Cast", "Reciprocal")
-        or is_root(node)
-        or _only_enlarges(node)
-        or base_of_square(node.outputs[0]) is not None
-        or (node.op_type == "Div" and scalar(node.inputs[0]) == 1)
-        for node in region
-    )
-    shape = dims(x)
-    if not plain or not shape or reduction.op_type not in _PLAIN_REDUCTIONS:
+def _unit_of(reduction: ir.Node, region: list[ir.Node]) -> Range | None:
+    sizes, rank = reduced_sizes(reduction), len(dims(reduction.inputs[0]) or ())
+    if not sizes or not attribute(reduction, "keepdims") or not _is_plain(reduction, region):
         return None
-    if not attribute(reduction, "keepdims") or any(map(_is_unknown, reduction.inputs[1:])):
-        return None
-    axes = {axis % len(shape) for axis in parameter(reduction, "axes") or range(len(shape))}
-    sizes = tuple(shape[axis] for axis in axes)
-    return _unit(sizes, reduction.op_type == "ReduceMean", last=len(shape) - 1 in axes)
+    return _unit(tuple(sizes.values()), reduction.op_type == "ReduceMean", last=rank - 1 in sizes)
 
 
-def _is_unknown(value: ir.Value | None) -> bool:
-    return value is not None and constant(value) is None
+def _is_plain(reduction: ir.Node, region: list[ir.Node]) -> bool:
+    """Whether it only squares, sums, adds an epsilon, takes the root and inverts, once each."""
+    steps = [node for node in region if not (_keeps_digits(node) or _only_enlarges(node))]
+    position = steps.index(reduction)
+    if position != _SQUARES_BEFORE.get(operator(reduction)):
+        return False
+    match steps[position + 1 :]:
+        case []:
+            return reduction.op_type == "ReduceL2"
+        case [root]:
+            return is_root(root)
+        case [root, inverse] if is_root(root) and not _inverts([root]):
+            return inverse.op_type == "Reciprocal" or scalar(inverse.inputs[0]) == 1
+    return False
 
 
 def _unit(sizes: tuple[int | None, ...], mean: bool, last: bool) -> Range:
@@ -132,6 +141,6 @@ def _unit(sizes: tuple[int | None, ...], mean: bool, last: bool) -> Range:
         return assumed(1) if mean else bounded(-1, 1, 0.1)
     radius = math.sqrt(count) if mean else 1.0
     unit = bounded(-radius, radius, radius / math.sqrt(count))
-    if not last or len(sizes) != 1:
+    if not last or len(sizes) != 1 or count == 1:  # broadcasting would lengthen a row of one
         return unit
     return replace(unit, ball=Ball(np.full(count, radius), np.zeros(count)))

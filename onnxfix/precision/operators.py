@@ -1,10 +1,23 @@
 """What kind of arithmetic each operator does, and which of them have a 16-bit form."""
 
+from collections import defaultdict
+
+import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, is_used
-from onnxfix.graph.nodes import operator, operator_set, schema
+from onnxfix.graph import (
+    attribute,
+    constant,
+    dims,
+    is_used,
+    named_input,
+    parameter,
+    walk,
+)
+from onnxfix.graph.nodes import operator, operator_set, schema, subgraphs
+from onnxfix.graph.walks import reach, results_of
 from onnxfix.targets import Target, violations
+from onnxfix.verification.stand_ins import plugin_nodes
 
 FLOAT = ir.DataType.FLOAT
 
@@ -48,6 +61,33 @@ def data_inputs(node: ir.Node) -> dict[int, ir.Value]:
 def float_outputs(node: ir.Node) -> list[ir.Value]:
     outputs = node.outputs[:1] if node.op_type in NORMS else node.outputs
     return [value for value in outputs if is_float(value)]
+
+
+def after_plugins(model: ir.Model) -> set[ir.Value]:
+    """The outputs of plugins, and all that is computed from them."""
+    if not (starts := [value for node in plugin_nodes(model) for value in node.outputs]):
+        return set()
+    crossings: dict[ir.Value | None, list[ir.Value]] = defaultdict(list)
+    for node in walk(model.graph):
+        for body in subgraphs(node):
+            for value in body.outputs:
+                crossings[value] += (*node.outputs, *body.inputs)
+            for operand in node.inputs:
+                crossings[operand] += body.inputs
+    return set(reach(starts, lambda value: (*results_of(value), *crossings[value])))
+
+
+def reduced_sizes(node: ir.Node) -> dict[int, int | None] | None:
+    """The axes that a reduction removes, with their static sizes. None if they are not known."""
+    shape, given = dims(node.inputs[0]), named_input(node, "axes")
+    if shape is None or (given is not None and constant(given) is None):
+        return None
+    if node.op_type.startswith("Global"):
+        return dict(list(enumerate(shape))[2:])
+    axes = np.ravel(parameter(node, "axes", [])).tolist()
+    if not axes and not attribute(node, "noop_with_empty_axes"):
+        axes = list(range(len(shape)))
+    return {axis: size for axis, size in enumerate(shape) if {axis, axis - len(shape)} & {*axes}}
 
 
 def has_narrow_form(node: ir.Node, dtype: ir.DataType, target: Target) -> bool:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxfix.graph import is_constant, walk
 from onnxfix.graph.constants import stored
+from onnxfix.graph.walks import remembering
 from onnxfix.precision.masks import Use
 from onnxfix.precision.operators import (
     COMPARISONS,
@@ -40,6 +41,7 @@ class Plan:
 class Planner:
     """Holds what is known of one FP32 model. Each `plan` reflects all that was learnt so far."""
 
+    @remembering()
     def __init__(self, model: ir.Model, dtype: ir.DataType, target: Target) -> None:
         self.model, self.dtype = model, dtype
         self.peaks: Mapping[str, float] = {}

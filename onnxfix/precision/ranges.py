@@ -1,19 +1,21 @@
 """How large each float tensor of a model can get: what the graph proves, and what samples show."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, is_constant
-from onnxfix.graph.constants import stored
+from onnxfix.graph import attribute, dims, is_constant, named_input
+from onnxfix.graph.constants import forget_constant, stored
 from onnxfix.graph.nodes import operator, subgraphs
 from onnxfix.graph.statistics import is_scaled_by_its_peak
+from onnxfix.graph.walks import remembering
 from onnxfix.precision.elementwise import ZERO, elementwise, moved, union
-from onnxfix.precision.interval import ROOMY, Range, assumed, bounded, trusted
+from onnxfix.precision.interval import ROOMY, Range, assumed, bounded, proved_if, trusted
 from onnxfix.precision.masks import (
     MASK_VALUE,
     Use,
@@ -29,8 +31,10 @@ from onnxfix.precision.operators import (
     POOLS,
     PRODUCTS,
     RECURRENCES,
+    after_plugins,
     data_inputs,
     is_float,
+    reduced_sizes,
 )
 from onnxfix.precision.products import product
 from onnxfix.precision.weights import HUGE, summarize, tensor_of
@@ -59,10 +63,12 @@ class Ranges:
 
     def __init__(self, model: ir.Model) -> None:
         self._ranges: dict[ir.Value, Range] = {}
-        self._norms = decomposed_norms(model.graph)
         self._sites = mask_sites(model.graph)
         self._masks: set[Use] = set()
-        with np.errstate(all="ignore"):
+        self.masks_in: dict[ir.Value, set[Use]] = {}
+        """The masks that have joined a tensor of scores. Its range leaves them out."""
+        with np.errstate(all="ignore"), remembering(), _without_declared_shapes(model):
+            self._norms = decomposed_norms(model.graph)
             self._visit(model.graph)
         self.clamps: dict[Use, float] = {
             use: MASK_VALUE / len(self._masks.intersection(self._sites[use])) for use in self._masks
@@ -111,6 +117,7 @@ class Ranges:
             joined = union([self[result].flattened() for result in results])
             return joined if node.op_type == "If" else replace(joined, proved=False)
         inputs = [self._operand(node, i, operand) for i, operand in data_inputs(node).items()]
+        self._note_masks(node, value)
         try:
             found = self._norms.get(node) or _transfer(node, position, inputs)
         except ValueError:  # bounds that do not broadcast, in a model whose shapes are wrong
@@ -119,19 +126,47 @@ class Ranges:
             return replace(found, mask=False)
         return found or assumed(max((item.typical for item in inputs), default=0) or 1)
 
+    def _note_masks(self, node: ir.Node, result: ir.Value) -> None:
+        if operator(node) not in ("Attention", "Softmax"):
+            masks = {(node, position) for position in data_inputs(node)} & self._masks
+            masks = masks.union(*(self.masks_in.get(v, ()) for v in data_inputs(node).values()))
+            if masks:
+                self.masks_in[result] = masks
+
     def _operand(self, node: ir.Node, position: int, value: ir.Value) -> Range:
         known = self[value]
         if (node, position) not in self._sites:
             return known
         if known.mask and known.peak >= HUGE:
             self._masks.add((node, position))
-            return ZERO  # MASK_VALUE leaves room for the rest
+            return ZERO  # the plan makes it finite
         if (
             is_given(value)
             and len([use for use in self._sites[node, position] if use[0] is node]) == 1
         ):
             self._masks.add((node, position))
         return known
+
+
+@contextmanager
+def _without_declared_shapes(model: ir.Model) -> Iterator[None]:
+    """Only the file says what shape a plugin's result has, and that proves nothing."""
+    shapes = {value: value.shape for value in after_plugins(model)}
+    try:
+        for value in shapes:
+            value.shape = None
+            forget_constant(value)
+        yield
+    finally:
+        for value, shape in shapes.items():
+            value.shape = shape
+            forget_constant(value)
+
+
+def _has_unseen_operand(node: ir.Node) -> bool:
+    """One that may hold floats, and has no range because it is not known to be FP32."""
+    others = (value.dtype for value in node.inputs if value is not None and not is_float(value))
+    return any(dtype is None or dtype.is_floating_point() for dtype in others)
 
 
 def _reads_weights(node: ir.Node) -> bool:
@@ -157,8 +192,10 @@ def _of_tensor(tensor: ir.TensorProtocol) -> Range:
 def _transfer(node: ir.Node, position: int, inputs: list[Range]) -> Range | None:
     name = operator(node)
     if not inputs:
-        return _from_integers(node)
-    if node.domain or (position > 0 and name not in (*MOVES, *RECURRENCES)):
+        return None if node.domain else _from_integers(node)
+    if node.domain or _has_unseen_operand(node):
+        return None
+    if position > 0 and name not in (*MOVES, *RECURRENCES):
         return None
     if name in MOVES or name in POOLS or name == "TopK":
         return None if attribute(node, "reduction", "none") != "none" else moved(node, inputs)
@@ -185,12 +222,14 @@ def _transfer(node: ir.Node, position: int, inputs: list[Range]) -> Range | None
                 else None
             )
         case "RotaryEmbedding":
-            reach = x.peak * (inputs[1].peak + inputs[2].peak)
+            reach = x.peak * max(inputs[1].peak + inputs[2].peak, 1)  # a part may not be rotated
             return bounded(-reach, reach, x.typical, *inputs)
         case "GRU" | "LSTM" | "RNN":
             usual = "activations" not in node.attributes and position < 2
             starts_at_zero = all(value is None for value in node.inputs[5:6])
-            return bounded(-1, 1, 0.4) if usual and (starts_at_zero or name != "GRU") else None
+            if not usual or (name == "GRU" and not starts_at_zero):
+                return None
+            return proved_if(starts_at_zero or position == 0 or _steps(node), bounded(-1, 1, 0.4))
         case "ReduceSum" | "CumSum" | "ReduceL1":
             return _summed(node, x)
         case "ReduceProd" | "Cosh" | "Sinh" | "Tan":
@@ -198,12 +237,19 @@ def _transfer(node: ir.Node, position: int, inputs: list[Range]) -> Range | None
     return elementwise(node, inputs)
 
 
+def _steps(recurrence: ir.Node) -> int | None:
+    """How many are certain. With none, the initial state is the result."""
+    shape = dims(recurrence.inputs[0])
+    if shape is None or len(shape) != 3 or named_input(recurrence, "sequence_lens") is not None:
+        return None
+    return shape[attribute(recurrence, "layout", 0)]
+
+
 def _summed(node: ir.Node, x: Range) -> Range:
-    before, after = (dims(value) or (None,) for value in (node.inputs[0], node.outputs[0]))
-    static = [math.prod(size or 1 for size in shape) for shape in (before, after)]
-    if node.op_type == "CumSum" or before.count(None) != after.count(None) or before == (None,):
+    sizes = None if node.op_type == "CumSum" else reduced_sizes(node)
+    if sizes is None or None in sizes.values():
         return assumed(x.typical * _TYPICAL_COUNT)
-    count = static[0] / max(static[1], 1)
+    count = math.prod(size or 1 for size in sizes.values())
     return trusted(bounded(-count * x.peak, count * x.peak, x.typical * count**0.75, x))
 
 

@@ -109,7 +109,8 @@ def _first_regions(nodes: list[ir.Node]) -> list[list[ir.Node]]:
     """The residual stream, which is cheap in FP32 only as a whole, and runs of the other nodes."""
     sums = {node for node in nodes if _is_residual_sum(node)}
     stream = [n for n in nodes if n in sums or (n.op_type in NORMS and sums & {*n.predecessors()})]
-    others = [node for node in nodes if node not in set(stream)]
+    in_stream = set(stream)
+    others = [node for node in nodes if node not in in_stream]
     length = math.ceil(len(others) / _FIRST_REGIONS) or 1
     runs = [others[start : start + length] for start in range(0, len(others), length)]
     return [stream, *runs] if stream else runs

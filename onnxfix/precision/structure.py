@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, is_constant, scalar, walk
+from onnxfix.graph import attribute, is_constant, producer, scalar, walk
 from onnxfix.graph.constants import stored
 from onnxfix.graph.nodes import all_graphs, operator, subgraphs
 from onnxfix.graph.statistics import SQUARE_REDUCTIONS, is_peak_exponent, statistics_region
+from onnxfix.graph.walks import reach, search_back, sources_of
 from onnxfix.graph.weights import is_large
 from onnxfix.precision.operators import (
     HEAVY,
@@ -36,33 +37,38 @@ _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
 def structural_reasons(model: ir.Model) -> dict[ir.Node, str]:
+    """A node keeps its first reason, so no walk goes where one of its kind has been."""
     nodes = list(walk(model.graph))
     learned = _after_products(nodes)
     reasons: dict[ir.Node, str] = {}
+    moved: set[ir.Value] = set()
+    exact: set[ir.Node] = set()
+    guarded: set[ir.Value] = set()
+
+    def give(reason: str, found: Iterable[ir.Node]) -> None:
+        for node in found:
+            reasons.setdefault(node, reason)
+
     for node in nodes:
-        if node.op_type in SQUARE_REDUCTIONS:
-            reasons |= dict.fromkeys(_statistics(node), STATISTICS)
+        if node.op_type in SQUARE_REDUCTIONS and (region := statistics_region(node)):
+            # With the node that applies them: the root may be far too large or small for FP16.
+            give(STATISTICS, [*region, *_readers_through_moves(region[-1], moved)])
     for node in nodes:
         for reason, values in _exact_operands(node):
-            reasons = dict.fromkeys(_arithmetic_behind(values, learned), reason) | reasons
+            give(reason, _arithmetic_behind(values, learned, exact))
         if node.op_type == "DequantizeLinear":
-            reasons = dict.fromkeys(_readers_through_moves(node), QUANTISED) | reasons
+            give(QUANTISED, _readers_through_moves(node, moved))
         if _divides_by_variable(node):
-            reasons = dict.fromkeys([node, *_guards_of(node.inputs[-1])], DIVISION) | reasons
+            guards = map(_guard_of, reach(node.inputs[-1:], _guarded_by, guarded))
+            give(DIVISION, [node, *filter(None, guards)])
     return dict.fromkeys(_without_data(model, nodes), INTEGERS) | reasons
 
 
-def _statistics(reduction: ir.Node) -> list[ir.Node]:
-    """With the node that applies them: the root may be far too large or small for FP16."""
-    region = statistics_region(reduction)
-    return region + (list(_readers_through_moves(region[-1])) if region else [])
+def _readers_through_moves(node: ir.Node, seen: set[ir.Value]) -> Iterator[ir.Node]:
+    def moves(value: ir.Value) -> Iterator[ir.Value]:
+        return (n.outputs[0] for n in value.consumers() if n.op_type in MOVES and float_outputs(n))
 
-
-def _readers_through_moves(node: ir.Node) -> Iterator[ir.Node]:
-    for reader in node.outputs[0].consumers():
-        yield reader
-        if reader.op_type in MOVES and float_outputs(reader):
-            yield from _readers_through_moves(reader)
+    return (n for value in reach(node.outputs[:1], moves, seen) for n in value.consumers())
 
 
 def _exact_operands(node: ir.Node) -> Iterator[tuple[str, list[ir.Value | None]]]:
@@ -88,20 +94,21 @@ def _after_products(nodes: list[ir.Node]) -> set[ir.Value]:
     return found
 
 
-def _arithmetic_behind(values: Iterable[ir.Value | None], learned: set[ir.Value]) -> set[ir.Node]:
+def _arithmetic_behind(
+    values: Iterable[ir.Value | None], learned: set[ir.Value], seen: set[ir.Node]
+) -> Iterator[ir.Node]:
     """As far back as the layers of the network, whose results are approximate anyway."""
-    found: set[ir.Node] = set()
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        node = value.producer() if value is not None and is_float(value) else None
-        if node is None or node in found:
-            continue
-        is_layer = node.op_type in HEAVY or node.op_type in NORMS
-        if not (is_layer and any(source in learned for source in data_inputs(node).values())):
-            found.add(node)
-            pending += [*node.inputs, *(v for body in subgraphs(node) for v in body.outputs)]
-    return found
+
+    def makers(values: Iterable[ir.Value | None]) -> Iterator[ir.Node]:
+        for node in filter(None, (v.producer() for v in values if v is not None and is_float(v))):
+            is_layer = node.op_type in HEAVY or node.op_type in NORMS
+            if not is_layer or learned.isdisjoint(data_inputs(node).values()):
+                yield node
+
+    def sources(node: ir.Node) -> Iterator[ir.Node]:
+        return makers([*node.inputs, *(v for body in subgraphs(node) for v in body.outputs)])
+
+    return reach(makers(values), sources, seen)
 
 
 def _divides_by_variable(node: ir.Node) -> bool:
@@ -114,20 +121,29 @@ def lost_epsilons(model: ir.Model) -> Iterator[ir.Node]:
         if node.op_type in NORMS and attribute(node, "epsilon") == 0:
             yield node
         elif _divides_by_variable(node):
-            guards = [n for n in _guards_of(node.inputs[-1]) if n.op_type in ("Add", "Clip", "Max")]
-            constants = [v for guard in guards for v in guard.inputs if is_constant(v)]
-            if constants and all(scalar(value) == 0 for value in constants):
-                yield guards[0]
+            first = _guard_of(search_back(node.inputs[-1], _guarded_by, _epsilons))
+            if first and not search_back(node.inputs[-1], _guarded_by, _has_real_epsilon):
+                yield first
 
 
-def _guards_of(value: ir.Value | None) -> Iterator[ir.Node]:
-    """The nodes that keep a divisor away from zero."""
-    node = value.producer() if value is not None else None
-    if node is not None and node.op_type in ("Add", "Clip", "Max", "Sqrt", *MOVES):
-        varying = [source for source in data_inputs(node).values() if not is_constant(source)]
-        if len(varying) == 1:
-            yield node
-            yield from _guards_of(varying[0])
+def _guard_of(value: ir.Value | None) -> ir.Node | None:
+    """The node that makes a divisor, if it only keeps it away from zero or passes it on."""
+    return value.producer() if value is not None and _guarded_by(value) else None
+
+
+def _guarded_by(value: ir.Value) -> list[ir.Value]:
+    node = producer(value, "Add", "Clip", "Max", "Sqrt", *MOVES)
+    varying = [v for v in data_inputs(node).values() if not is_constant(v)] if node else []
+    return varying if len(varying) == 1 else []
+
+
+def _epsilons(value: ir.Value) -> list[ir.Value | None]:
+    is_guard = producer(value, "Add", "Clip", "Max") and _guarded_by(value)
+    return list(filter(is_constant, sources_of(value))) if is_guard else []
+
+
+def _has_real_epsilon(value: ir.Value) -> bool:
+    return any(scalar(epsilon) != 0 for epsilon in _epsilons(value))
 
 
 def _without_data(model: ir.Model, nodes: list[ir.Node]) -> Iterator[ir.Node]:

@@ -130,7 +130,7 @@ class _Run:
         general = [rule for rule in rules if not rule.operators]
         before = len(self.rewrites)
         nodes = list(walk(self.context.model.graph)) if rules else []
-        vague = set(reach(filter(_lacks_rank, nodes), ir.Node.successors))
+        vague = set(reach([node for node in nodes if _lacks_rank(node)], ir.Node.successors))
         for node in nodes:
             if node.graph is None:
                 continue

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, is_used
+from onnxfix.graph import Builder, Expr, dims, is_used, named_input, scalar, walk
 from onnxfix.graph.copying import Copier, fresh_input
 from onnxfix.graph.loops import Loop
+from onnxfix.graph.nodes import RANDOM_OPERATORS
 
 
 @dataclass
@@ -35,7 +36,9 @@ def copy_loop(
     def body(iteration: Expr, go: Expr, *state: Expr) -> list[Expr]:
         copier = Copier(op)
         number = state[-1] if counts else iteration
-        copier.nodes(loop.body, [number, go, *state[: len(loop.carried)]])
+        # Some exporters declare the iteration number as a vector of one.
+        shaped = number.reshape(1) if counts and dims(iteration.value) else number
+        copier.nodes(loop.body, [shaped, go, *state[: len(loop.carried)]])
         return [
             copier.required(loop.body.outputs[0]) if trips is None else go,
             *(copier.required(carried.after) for carried in loop.carried),
@@ -57,3 +60,13 @@ def copy_loop(
     originals = [*(carried.final for carried in loop.carried), *(old for _, old in scanned)]
     pairs = zip(originals, results, strict=True)
     return Copy({old: new for old, new in pairs if old is not None and old.name}, count)
+
+
+def random_nodes(loop: Loop) -> list[ir.Node]:
+    """The nodes of the body that draw other numbers in each iteration."""
+    return [node for node in walk(loop.body) if node.op_type in RANDOM_OPERATORS or _trains(node)]
+
+
+def _trains(node: ir.Node) -> bool:
+    mode = named_input(node, "training_mode") if node.op_type == "Dropout" else None
+    return mode is not None and scalar(mode) is not False

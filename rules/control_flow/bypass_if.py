@@ -4,6 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute, dims, producer
 from onnxfix.graph.branches import branches, ranks_differ, result_pairs
 from onnxfix.graph.contents import contents
 from onnxfix.graph.dimensions import is_at_least
+from onnxfix.graph.nodes import operator
 from onnxfix.rewrite import Context, Lowering
 
 from ._inline import inline_branch
@@ -49,6 +50,8 @@ class BypassIf(Lowering):
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         if (branch := _only_branch(node)) is not None:
             return inline_branch(node, branch, op)
+        if any(map(_may_copy_a_size, node.outputs[0].consumers())):
+            context.assume("no dynamic size in the Reshape after the If is 0")
         return [op(_reshaped_source(node))]
 
 
@@ -70,12 +73,20 @@ def _before_reshaping(value: ir.Value | None, node: ir.Node) -> ir.Value | None:
 
 
 def _sets_whole_shape(node: ir.Node) -> bool:
-    """A size of 0 would copy a dimension. A dynamic size is 0 only for an empty tensor."""
-    wanted = contents(node.inputs[1]) if node.op_type == "Reshape" else None
+    """A size of 0 would copy a dimension."""
+    wanted = contents(node.inputs[1]) if operator(node) == "Reshape" else None
     if wanted is None:
         return False
     sizes = (item == -1 or (item != 0 and is_at_least(item, 0)) for item in wanted.flat)
     return bool(attribute(node, "allowzero")) or all(sizes)
+
+
+def _may_copy_a_size(reshape: ir.Node) -> bool:
+    """A dynamic size may turn out to be 0."""
+    wanted = contents(reshape.inputs[1])
+    assert wanted is not None
+    is_certain = all(item == -1 or is_at_least(item, 1) for item in wanted.flat)
+    return not (is_certain or attribute(reshape, "allowzero"))
 
 
 def _only_branch(node: ir.Node) -> ir.Graph | None:
@@ -89,7 +100,7 @@ def _only_branch(node: ir.Node) -> ir.Graph | None:
 
 
 def _needed_rank(reader: ir.Node, position: int) -> int | None:
-    match reader.op_type, position:
+    match operator(reader), position:
         case "Transpose", 0 if "perm" in reader.attributes:
             return len(attribute(reader, "perm"))
         case (("GRU" | "LSTM" | "RNN"), 0):

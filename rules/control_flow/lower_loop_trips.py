@@ -1,15 +1,15 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, is_constant, is_used, producer, walk
+from onnxfix.graph import Builder, Expr, is_constant, is_used, producer
 from onnxfix.graph.loops import Loop
-from onnxfix.graph.nodes import RANDOM_OPERATORS
 from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.limits.computed_sizes import NO_SIZE_FROM_LOOP
 from onnxfix.targets.limits.selection import has_origin, traced_sources
 
 from .._positions import iota
 from ..indexing._arrays import true_positions
-from ._loops import copy_loop
+from ._loops import copy_loop, random_nodes
+from ._sizes import assume_names_behind_trips
 
 
 class LowerLoopTrips(Lowering):
@@ -46,6 +46,7 @@ class LowerLoopTrips(Lowering):
     def fix(self, node: ir.Node, op: Builder, context: Context) -> dict[ir.Value, Expr]:
         loop = Loop(node)
         if (trips := loop.trips()) is not None:
+            assume_names_behind_trips(context, loop)
             return copy_loop(op, loop, op.constant(trips, ir.DataType.INT64)).results
         stacks = [stacked for _, stacked in loop.scanned if is_used(stacked)]
         if not stacks or (loop.has_limit and loop.runs_to_limit):
@@ -54,7 +55,7 @@ class LowerLoopTrips(Lowering):
         if is_old and not _has_known_limit(loop):
             raise Declined("on this release its trip limit must be a constant or an input's size")
         if not loop.has_limit:
-            if any(inner.op_type in RANDOM_OPERATORS for inner in walk(loop.body)):
+            if random_nodes(loop):
                 raise Declined("it draws random numbers, so it cannot run twice; give it a limit")
             count = copy_loop(op, loop, counts=True, scans=False).count
             return copy_loop(op, loop, count).results

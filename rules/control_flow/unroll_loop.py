@@ -1,10 +1,15 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, is_used, walk
+from onnxfix.graph import Builder, Expr, is_used
 from onnxfix.graph.copying import Copier
 from onnxfix.graph.loops import Loop
+from onnxfix.graph.nodes import operator, subgraphs
 from onnxfix.rewrite import Context, Declined, Lowering, Stage
+from onnxfix.targets import Target, violations
+
+from ._loops import random_nodes
+from ._sizes import assume_names_behind_trips
 
 MAX_NODES = 4096
 
@@ -47,8 +52,11 @@ class UnrollLoop(Lowering):
                 "its trip count is only known at run time; export it with a constant one, keep "
                 "its tensors at their largest size, or run the loop outside the engine"
             )
-        if trips * sum(1 for _ in walk(loop.body)) > MAX_NODES:
+        if trips * _unrolled_size(loop.body, context.target) > MAX_NODES:
             raise Declined(f"its {trips} iterations would make more than {MAX_NODES} nodes")
+        if any("seed" in inner.attributes for inner in random_nodes(loop)):
+            raise Declined("each copy of a seeded random node would draw the same numbers")
+        assume_names_behind_trips(context, loop)
         state = [op(carried.initial) for carried in loop.carried]
         rows: list[list[Expr]] = []
         for iteration in range(trips):
@@ -62,6 +70,17 @@ class UnrollLoop(Lowering):
             for position, (step, stacked) in enumerate(loop.scanned)
         ]
         return [*state, *stacks]
+
+
+def _unrolled_size(graph: ir.Graph, target: Target) -> int:
+    """How many nodes it has once the loops in it are unrolled too."""
+    size = 0
+    for node in graph:
+        broken = violations(node, target) if operator(node) == "Loop" else []
+        unrolls = any(limit.name in UnrollLoop.limits for limit in broken)
+        copies = (Loop(node).trips() or 1) if unrolls else 1
+        size += 1 + copies * sum(_unrolled_size(body, target) for body in subgraphs(node))
+    return size
 
 
 def _shaped_like(counter: Expr, formal: ir.Value) -> Expr:
