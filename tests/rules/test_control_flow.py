@@ -231,3 +231,84 @@ def test_negative_scan_axes(read, written, backwards, opset):
             n = Add(a, item) row = Neg(n) }}>"""
     inputs, outputs = "float[2,2] start, float[2,2,2] x", "float[2,2] y, float[2,2,2] rows"
     assert_fixes("lower-scan-axes", graph(inputs, outputs, nodes, opset))
+
+
+def assumptions(model, target="rtx"):
+    return [
+        found.message for found in rewrite(model, target).findings if "assumes" in found.message
+    ]
+
+
+@pytest.mark.parametrize(("first", "assumed"), [("rows", 1), ("c1", 0)])
+def test_bypassing_assumes_that_a_dynamic_size_is_not_zero(first, assumed):
+    after = f"rows = Gather(shape, c0) to = Concat<axis = 0>({first}, flat) y = Reshape(w, to)"
+    model = graph("float[B,N] x", "float[A,M] y", f"{squeeze_if('c1')} {after}")
+    assert_fixes("bypass-if", model, *(draw(model, dynamic=size) for size in (1, 3)))
+    assert len(assumptions(model)) == assumed
+
+
+SIZES = "s = Shape(x) t = Shape(z) mine = Gather(s, zero) theirs = Gather(t, zero)"
+SAME_NAME = "the rewrite assumes that the input axes named 'N' have the same size"
+
+
+@pytest.mark.parametrize(
+    ("test", "assumed"),
+    [("flag = Equal(mine, theirs)", [SAME_NAME]), ("k = Gather(s, one) flag = Less(one, k)", [])],
+)
+def test_a_condition_that_rests_on_a_name_is_an_assumption(test, assumed):
+    nodes = f"{SIZES} {test} y = {choice('p = Neg(x)', 'q = Reshape(z, flat)')}"
+    model = graph("float[N,2] x, float[N,2] z", "float[N,2] y", nodes)
+    assert_fixes("fold-if", model, target="10.8")
+    assert assumptions(model, "10.8") == assumed
+
+
+def test_a_window_that_rests_on_a_name_is_an_assumption():
+    nodes = f"""{SIZES} y = Loop(theirs, go) <body = b (int64 i, bool going)
+        => (bool again, float row) {{ start = Unsqueeze(i, c0) end = Add(start, c1)
+            window = Slice(x, start, end) row = ReduceSum<keepdims = 0>(window)
+            again = Identity(going) }}>"""
+    model = graph("float[N] x, float[N] z", "float[T] y", nodes)
+    assert_fixes("lower-loop-slice", model)
+    assert assumptions(model) == [SAME_NAME]
+    assert not assumptions(windows("N", "rows", 1, 1))
+
+
+def test_a_trip_count_that_rests_on_a_name_is_an_assumption():
+    nodes = f"""{SIZES} more = Add(mine, five) trips = Sub(more, theirs)
+        y = Loop(trips, go, x) <body = b (int64 i, bool going, float[] a)
+            => (bool again, float[] n) {{ n = Concat<axis = 0>(a, x) again = Identity(going) }}>"""
+    model = graph("float[N] x, float[N] z", "float[M] y", nodes)
+    assert_fixes("unroll-loop", model)
+    assert assumptions(model) == [SAME_NAME]
+
+
+def test_a_counted_iteration_number_keeps_its_declared_shape():
+    nodes = """y = Loop("", go) <body = b (int64[1] i, bool going) => (bool again, int64[1] row) {
+        row = Identity(i) last = ReduceMax<keepdims = 0>(i) again = Less(last, k) }>"""
+    model = graph("int64 k", "int64[T,1] y", nodes)
+    assert_fixes("lower-loop-trips", model, {"k": np.array(0)}, {"k": np.array(3)})
+
+
+@pytest.mark.parametrize("limit", ["k", "endless"])
+@pytest.mark.parametrize("size", [0, 1])
+def test_loops_over_nothing_and_over_one_element(limit, size):
+    model = loop(limit, "Less(i, k)", shape="N")
+    samples = ({"x": np.ones(size, np.float32), "k": np.array(k)} for k in (0, 1, 2))
+    assert_fixes("lower-loop-trips", model, *samples)
+
+
+def test_seeded_random_numbers_are_not_unrolled():
+    step = "r = RandomNormalLike<seed = 1.0>(x) n = Concat<axis = 0>(a, r)"
+    assert "seeded" in advice(loop("five", "Identity(going)", step), "unroll-loop")
+
+
+def test_the_limit_on_unrolling_counts_inner_loops():
+    nodes = """y = Loop(many, go, x) <body = outer (int64 i, bool going, float[] a)
+        => (bool again, float[] n) { again = Identity(going)
+            counted = Range(zero, i, one) start = Cast<to = 1>(counted)
+            n = Loop(many, go, start) <body = inner (int64 j, bool on, float[] b)
+                => (bool more, float[] m) { more = Identity(on)
+                    r = Range(zero, j, one) f = Cast<to = 1>(r) m = Concat<axis = 0>(b, f) }> }>"""
+    model = graph("float[2] x", "float[M] y", nodes, more=", int64 many = {300}")
+    (finding,) = rewrite(model).findings  # the inner loop is small enough
+    assert "4096 nodes" in finding.advice
