@@ -5,6 +5,7 @@ import onnx_ir as ir
 from onnxfix.graph.constants import is_constant, scalar
 from onnxfix.graph.match import Op, match
 from onnxfix.graph.nodes import attribute, operator, producer
+from onnxfix.graph.walks import end_of
 
 _SUMS = ("ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool")
 _SQUARING = ("ReduceSumSquare", "ReduceL2")
@@ -27,15 +28,23 @@ def is_root(node: ir.Node) -> bool:
 
 def without_casts(value: ir.Value, narrowing: bool = False) -> ir.Value:
     """The float tensor behind casts that lose nothing; with `narrowing`, behind any."""
-    while (node := producer(value, "Cast", "Identity")) is not None:
-        source = node.inputs[0]
-        if source is None or source.dtype is None or value.dtype is None:
-            break
-        lossless = source.dtype == value.dtype or source.dtype.itemsize < value.dtype.itemsize
-        if not source.dtype.is_floating_point() or not (lossless or narrowing):
-            break
-        value = source
-    return value
+    return end_of(value, _before_cast if narrowing else _before_lossless_cast) or value
+
+
+def _before_cast(value: ir.Value) -> ir.Value | None:
+    node = producer(value, "Cast", "Identity")
+    source = node.inputs[0] if node is not None else None
+    if source is None or source.dtype is None or value.dtype is None:
+        return None
+    return source if source.dtype.is_floating_point() else None
+
+
+def _before_lossless_cast(value: ir.Value) -> ir.Value | None:
+    source = _before_cast(value)
+    if source is None or source.dtype is None or value.dtype is None:
+        return None
+    lossless = source.dtype == value.dtype or source.dtype.itemsize < value.dtype.itemsize
+    return source if lossless else None
 
 
 def base_of_square(value: ir.Value | None) -> ir.Value | None:

@@ -18,6 +18,7 @@ from onnxfix.graph.nodes import producer
 
 Item = TypeVar("Item")
 Step = Callable[[ir.Value], Iterable[ir.Value | None]]
+Link = Callable[[ir.Value], ir.Value | None]
 Test = Callable[[ir.Value], object]
 _Answers = dict[ir.Value, ir.Value | None]
 
@@ -68,9 +69,14 @@ def search_ahead(start: ir.Value | None, step: Step, wanted: Test) -> ir.Value |
     return _search(start, step, wanted, remembered().setdefault((step, wanted), {}))
 
 
+def end_of(value: ir.Value | None, previous: Link) -> ir.Value | None:
+    """Where a chain towards the inputs ends: the first value with no `previous` one."""
+    return search_back(value, *_to_the_end(previous))
+
+
 def behind(value: ir.Value | None, *operators: str) -> ir.Value | None:
     """The value that enters a run of these operators, each by its first input."""
-    return search_back(value, *_through(operators))
+    return end_of(value, _first_input_of(operators))
 
 
 @contextmanager
@@ -132,9 +138,12 @@ def _search(start: ir.Value | None, step: Step, wanted: Test, answers: _Answers)
 
 
 @functools.cache
-def _through(operators: tuple[str, ...]) -> tuple[Step, Test]:
-    def first_input(value: ir.Value) -> list[ir.Value]:
-        node = producer(value, *operators)
-        return [source for source in (node.inputs[:1] if node else ()) if source is not None]
+def _to_the_end(previous: Link) -> tuple[Step, Test]:
+    return lambda value: [previous(value)], lambda value: previous(value) is None
 
-    return first_input, lambda value: not first_input(value)
+
+@functools.cache
+def _first_input_of(operators: tuple[str, ...]) -> Link:
+    return lambda value: (
+        next(iter(sources_of(value)), None) if producer(value, *operators) else None
+    )
