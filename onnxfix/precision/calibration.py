@@ -8,11 +8,12 @@ import onnx_ir as ir
 from onnxfix.errors import InputError
 from onnxfix.graph import is_constant
 from onnxfix.graph.nodes import all_values
-from onnxfix.precision.operators import after_plugins, is_float
+from onnxfix.precision.operators import computed_from, is_float
 from onnxfix.verification.child import WorkerDied, WorkerError
 from onnxfix.verification.probes import PEAKS, Probes
 from onnxfix.verification.reference import Session
 from onnxfix.verification.samples import Feeds
+from onnxfix.verification.stand_ins import plugin_nodes
 
 
 def measure_peaks(
@@ -21,7 +22,7 @@ def measure_peaks(
     """By name, and how many samples were run. `open_session` opens `model`."""
     names: list[str] = []
     # On a CPU plugins have stand-ins, so what follows them is not real.
-    fictitious = {value.name for value in after_plugins(model)}
+    fictitious = {value.name for value in computed_from(plugin_nodes(model), model)}
 
     def instrument(copy: ir.Model) -> None:
         values = (v for v in all_values(copy.graph) if is_float(v) and v.name not in fictitious)

@@ -1,6 +1,7 @@
 """What kind of arithmetic each operator does, and which of them have a 16-bit form."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +18,6 @@ from onnxfix.graph import (
 from onnxfix.graph.nodes import operator, operator_set, schema, subgraphs
 from onnxfix.graph.walks import reach, results_of
 from onnxfix.targets import Target, violations
-from onnxfix.verification.stand_ins import plugin_nodes
 
 FLOAT = ir.DataType.FLOAT
 
@@ -63,9 +63,9 @@ def float_outputs(node: ir.Node) -> list[ir.Value]:
     return [value for value in outputs if is_float(value)]
 
 
-def after_plugins(model: ir.Model) -> set[ir.Value]:
-    """The outputs of plugins, and all that is computed from them."""
-    if not (starts := [value for node in plugin_nodes(model) for value in node.outputs]):
+def computed_from(nodes: Iterable[ir.Node], model: ir.Model) -> set[ir.Value]:
+    """The outputs of `nodes` and all that follows from them, into subgraphs and out of them."""
+    if not (starts := [value for node in nodes for value in node.outputs]):
         return set()
     crossings: dict[ir.Value | None, list[ir.Value]] = defaultdict(list)
     for node in walk(model.graph):

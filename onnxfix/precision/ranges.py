@@ -9,9 +9,10 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, is_constant, named_input
+from onnxfix.graph import attribute, dims, is_constant, named_input, walk
 from onnxfix.graph.constants import forget_constant, stored
 from onnxfix.graph.nodes import operator, subgraphs
+from onnxfix.graph.shapes import is_opaque
 from onnxfix.graph.statistics import is_scaled_by_its_peak
 from onnxfix.graph.walks import remembering
 from onnxfix.precision.elementwise import ZERO, elementwise, moved, union
@@ -31,7 +32,7 @@ from onnxfix.precision.operators import (
     POOLS,
     PRODUCTS,
     RECURRENCES,
-    after_plugins,
+    computed_from,
     data_inputs,
     is_float,
     reduced_sizes,
@@ -151,7 +152,8 @@ class Ranges:
 @contextmanager
 def _without_declared_shapes(model: ir.Model) -> Iterator[None]:
     """Only the file says what shape a plugin's result has, and that proves nothing."""
-    shapes = {value: value.shape for value in after_plugins(model)}
+    plugins = (node for node in walk(model.graph) if is_opaque(node, model))
+    shapes = {value: value.shape for value in computed_from(plugins, model)}
     try:
         for value in shapes:
             value.shape = None

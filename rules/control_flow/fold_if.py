@@ -6,7 +6,6 @@ from onnxfix.rewrite import Context, NodeRule, Stage
 from onnxfix.targets import violations
 
 from ._inline import inline_branch
-from ._sizes import assume_names_behind
 
 
 class FoldIf(NodeRule):
@@ -46,5 +45,4 @@ class FoldIf(NodeRule):
         return next((f"{context.target} {limit.reason}" for limit in broken), None)
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
-        assume_names_behind(context, node.inputs)
         return inline_branch(node, branches(node)[0 if scalar(node.inputs[0]) else 1], op)

@@ -8,16 +8,12 @@ from onnxfix.graph.contents import contents
 from onnxfix.graph.loops import Loop
 from onnxfix.rewrite import Context, Lowering
 
-from ._sizes import assume_names, assume_names_behind_trips
-
 
 @dataclass(frozen=True)
 class _Window:
     node: ir.Node
     axis: int
     length: int
-    room: size.Size
-    """The size of the axis."""
 
 
 class LowerLoopSlice(Lowering):
@@ -56,12 +52,7 @@ class LowerLoopSlice(Lowering):
         return message if message and _windows(Loop(node)) else None
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> None:
-        loop = Loop(node)
-        if loop.trips() is not None:
-            assume_names_behind_trips(context, loop)
-        for window in _windows(loop):
-            if loop.trips() is None:
-                assume_names(context, [window.room])
+        for window in _windows(Loop(node)):
             inner = Builder(context.model, window.node)
             indices = inner.input("starts") + list(range(window.length))
             picked = inner.Gather(inner.input("data"), indices, axis=window.axis)
@@ -87,8 +78,7 @@ def _window(node: ir.Node, loop: Loop) -> _Window | None:
     slope, offset = line
     trips = _item(loop.limit) if loop.trips() is None else loop.trips()
     last_end = size.add(size.multiply(size.subtract(trips, 1), slope), offset + length)
-    room = sizes[axis]
-    return _Window(node, axis, length, room) if size.is_at_least(room, last_end) else None
+    return _Window(node, axis, length) if size.is_at_least(sizes[axis], last_end) else None
 
 
 def _item(value: ir.Value | None) -> size.Size:

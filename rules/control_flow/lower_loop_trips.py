@@ -9,7 +9,6 @@ from onnxfix.targets.limits.selection import has_origin, traced_sources
 from .._positions import iota
 from ..indexing._arrays import true_positions
 from ._loops import copy_loop, random_nodes
-from ._sizes import assume_names_behind_trips
 
 
 class LowerLoopTrips(Lowering):
@@ -46,7 +45,6 @@ class LowerLoopTrips(Lowering):
     def fix(self, node: ir.Node, op: Builder, context: Context) -> dict[ir.Value, Expr]:
         loop = Loop(node)
         if (trips := loop.trips()) is not None:
-            assume_names_behind_trips(context, loop)
             return copy_loop(op, loop, op.constant(trips, ir.DataType.INT64)).results
         stacks = [stacked for _, stacked in loop.scanned if is_used(stacked)]
         if not stacks or (loop.has_limit and loop.runs_to_limit):

@@ -9,7 +9,6 @@ from onnxfix.rewrite import Context, Declined, Lowering, Stage
 from onnxfix.targets import Target, violations
 
 from ._loops import random_nodes
-from ._sizes import assume_names_behind_trips
 
 MAX_NODES = 4096
 
@@ -56,7 +55,6 @@ class UnrollLoop(Lowering):
             raise Declined(f"its {trips} iterations would make more than {MAX_NODES} nodes")
         if any("seed" in inner.attributes for inner in random_nodes(loop)):
             raise Declined("each copy of a seeded random node would draw the same numbers")
-        assume_names_behind_trips(context, loop)
         state = [op(carried.initial) for carried in loop.carried]
         rows: list[list[Expr]] = []
         for iteration in range(trips):

@@ -268,3 +268,13 @@ def test_a_mask_that_is_held_scaled_is_still_made_finite():
     masked = {"x": normal(4, 4) / 100, "mask": np.zeros((4, 4), np.float32)}
     converted = onnxfix.apply(model, precision="fp16", verify="none", target="rtx").proto
     assert onnxfix.verify(model, converted, inputs=masked, verify="reference").ok
+
+
+def test_a_weight_that_a_caller_may_override_proves_nothing():
+    model = with_weights(
+        """g (float[N,4] x, float[4,4] w) => (float[N,4] y) {
+            t = Tanh(x) [product] y = MatMul(t, w) }""",
+        w=normal(4, 4),
+    )
+    assert "product" in evidence(model, ignore=["initializer-inputs"]).assumed
+    assert "product" in evidence(model).proved  # it is an input no longer

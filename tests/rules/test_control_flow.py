@@ -233,10 +233,8 @@ def test_negative_scan_axes(read, written, backwards, opset):
     assert_fixes("lower-scan-axes", graph(inputs, outputs, nodes, opset))
 
 
-def assumptions(model, target="rtx"):
-    return [
-        found.message for found in rewrite(model, target).findings if "assumes" in found.message
-    ]
+def assumptions(model):
+    return [found.message for found in rewrite(model).findings if "assume" in found.message]
 
 
 @pytest.mark.parametrize(("first", "assumed"), [("rows", 1), ("c1", 0)])
@@ -248,38 +246,27 @@ def test_bypassing_assumes_that_a_dynamic_size_is_not_zero(first, assumed):
 
 
 SIZES = "s = Shape(x) t = Shape(z) mine = Gather(s, zero) theirs = Gather(t, zero)"
-SAME_NAME = "the rewrite assumes that the input axes named 'N' have the same size"
+UNEQUAL = {"x": np.ones(2, np.float32), "z": np.ones(4, np.float32)}
 
 
-@pytest.mark.parametrize(
-    ("test", "assumed"),
-    [("flag = Equal(mine, theirs)", [SAME_NAME]), ("k = Gather(s, one) flag = Less(one, k)", [])],
-)
-def test_a_condition_that_rests_on_a_name_is_an_assumption(test, assumed):
-    nodes = f"{SIZES} {test} y = {choice('p = Neg(x)', 'q = Reshape(z, flat)')}"
-    model = graph("float[N,2] x, float[N,2] z", "float[N,2] y", nodes)
-    assert_fixes("fold-if", model, target="10.8")
-    assert assumptions(model, "10.8") == assumed
+def test_a_shared_name_does_not_decide_a_condition():
+    nodes = f"""{SIZES} flag = Equal(mine, theirs)
+        w = {choice("p = Neg(x)", "q = Unsqueeze(z, c0)")}
+        y = ReduceSum<keepdims = 0>(w)"""
+    model = graph("float[N] x, float[N] z", "float y", nodes)
+    assert_fixes("sink-into-if", model, draw(model), UNEQUAL, target="10.8")
 
 
-def test_a_window_that_rests_on_a_name_is_an_assumption():
+def test_a_window_that_rests_on_a_shared_name_is_an_assumption():
     nodes = f"""{SIZES} y = Loop(theirs, go) <body = b (int64 i, bool going)
         => (bool again, float row) {{ start = Unsqueeze(i, c0) end = Add(start, c1)
             window = Slice(x, start, end) row = ReduceSum<keepdims = 0>(window)
             again = Identity(going) }}>"""
     model = graph("float[N] x, float[N] z", "float[T] y", nodes)
     assert_fixes("lower-loop-slice", model)
-    assert assumptions(model) == [SAME_NAME]
+    (assumed,) = assumptions(model)
+    assert "share a name" in assumed
     assert not assumptions(windows("N", "rows", 1, 1))
-
-
-def test_a_trip_count_that_rests_on_a_name_is_an_assumption():
-    nodes = f"""{SIZES} more = Add(mine, five) trips = Sub(more, theirs)
-        y = Loop(trips, go, x) <body = b (int64 i, bool going, float[] a)
-            => (bool again, float[] n) {{ n = Concat<axis = 0>(a, x) again = Identity(going) }}>"""
-    model = graph("float[N] x, float[N] z", "float[M] y", nodes)
-    assert_fixes("unroll-loop", model)
-    assert assumptions(model) == [SAME_NAME]
 
 
 def test_a_counted_iteration_number_keeps_its_declared_shape():
