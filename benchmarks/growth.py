@@ -2,7 +2,7 @@
 
     python benchmarks/growth.py [CASE...]
 
-It prints the table in docs/performance.md, and exits with 1 if a case grows faster.
+It prints the figures in docs/performance.md, and exits with 1 if a case grows faster.
 tests/test_growth.py checks what comes of the same graphs.
 """
 
