@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import onnx
@@ -19,6 +20,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--tensorrt-python", type=Path, help="the Python whose TensorRT runs the tests marked gpu"
     )
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = (r for outcome in ("passed", "failed") for r in terminalreporter.getreports(outcome))
+    properties = (dict(report.user_properties) for report in reports)
+    if counts := sum((Counter(each.get("differential")) for each in properties), Counter()):
+        totals = ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common())
+        terminalreporter.write_line(f"inputs of the differential tests: {totals}")
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxfix.errors import Declined
 from onnxfix.graph.constants import Array, constant
 from onnxfix.graph.nodes import dims
+from onnxfix.graph.reshaping import Zero, reshape, reshape_like
 
 if TYPE_CHECKING:
     from onnxfix.graph.builder import Builder
@@ -63,7 +64,7 @@ class Expr:
         """An axis's size: an int when it is static, else an int64 tensor of shape [1]."""
         shape = dims(self.value)
         if shape is not None and (size := shape[axis]) is not None:
-            return size
+            return size or Zero()
         return self.op.Gather(self.op.Shape(self), [axis])
 
     def sizes(self) -> list[int | Expr]:
@@ -77,14 +78,15 @@ class Expr:
     def cast(self, dtype: ir.DataType) -> Expr:
         return self if self.value.dtype == dtype else self.op.Cast(self, to=dtype)
 
-    def reshape(self, *sizes: int | Expr) -> Expr:
-        """As in ONNX, a size of 0 copies the input's size and -1 takes up the rest."""
-        reshaped = self.op.Reshape(self, self.op.vector(*sizes))
-        lengths = [dims(size.value) for size in sizes if isinstance(size, Expr)]
-        if lengths and all(length in ((), (1,)) for length in lengths):
-            known = [size if isinstance(size, int) and size > 0 else None for size in sizes]
-            reshaped.value.shape = ir.Shape(known)
-        return reshaped
+    def reshape(self, *sizes: int | Expr, rest: int | Expr | None = None) -> Expr:
+        """The number 0 copies the input's size. A 0 from `dim`, or at run time, means 0.
+
+        -1 takes up the rest. Pass that as `rest` too if a computed size beside it may be 0.
+        """
+        return reshape(self, sizes, rest)
+
+    def reshape_like(self, other: Expr) -> Expr:
+        return reshape_like(self, other)
 
     def transpose(self, perm: Sequence[int]) -> Expr:
         return self if list(perm) == sorted(perm) else self.op.Transpose(self, perm=list(perm))

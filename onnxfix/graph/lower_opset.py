@@ -237,10 +237,10 @@ def _group_norm(node: ir.Node, op: Builder) -> list[Expr]:
     grouped, zeros = x.reshape(0, groups, -1), op.constant(np.zeros(groups), x.dtype)
     if opset_of(op.model) < 21:
         flat = op.InstanceNormalization(grouped, op.input(1), op.input(2), epsilon=epsilon)
-        return [op.Reshape(flat, op.Shape(x))]
+        return [flat.reshape_like(x)]
     flat = op.InstanceNormalization(grouped, ones, zeros, epsilon=epsilon)
     scale, bias = (op.input(n).unsqueeze(*range(1, x.rank - 1)) for n in (1, 2))
-    return [op.Reshape(flat, op.Shape(x)) * scale + bias]
+    return [flat.reshape_like(x) * scale + bias]
 
 
 def _mod(node: ir.Node, op: Builder) -> None:

@@ -109,7 +109,7 @@ def _softmax(node: ir.Node, op: Builder) -> list[Expr]:
     if axis == -1 or (shape is not None and all(size == 1 for size in shape[axis:][1:])):
         return op.call(node.op_type, x, axis=axis)
     flat = op.call(node.op_type, op.Flatten(x, axis=axis), axis=1)[0]
-    return [op.Reshape(flat, op.Shape(x))]
+    return [flat.reshape_like(x)]
 
 
 def _old_resize(node: ir.Node, op: Builder) -> list[Expr]:

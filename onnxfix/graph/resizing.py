@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from onnxfix.errors import Declined
+from onnxfix.graph import dimensions
 from onnxfix.graph.constants import constant
 from onnxfix.graph.nodes import attribute, dims, named_input
 
@@ -47,9 +48,12 @@ def kept_axes(node: ir.Node) -> set[int]:
     if attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch" and sizes_of(node):
         return set()
     kept = {axis for axis, scale in known_scales(node).items() if scale == 1}
-    before, after = node.inputs[0] and node.inputs[0].shape, node.outputs[0].shape
+    before, after = dimensions.sizes_of(node.inputs[0]), dimensions.sizes_of(node.outputs[0])
     if sizes_of(node) is None or not before or not after:
         return kept
     pairs = enumerate(zip(before, after, strict=False))
-    named = {axis for axis, (old, new) in pairs if old == new and getattr(old, "value", None)}
-    return kept | named
+    return kept | {
+        axis
+        for axis, (old, new) in pairs
+        if not isinstance(old, int) and dimensions.equal(old, new)
+    }

@@ -71,7 +71,11 @@ class Rule:
     example: ClassVar[str] = ""
     """A model with the fault, in ONNX's text syntax. Without a header it has opset 17."""
     near_miss: ClassVar[str] = ""
-    """A similar model that the rule must leave alone."""
+    """A similar model, with one of the rule's operators, that the rule must leave alone."""
+    near_miss_target: ClassVar[str] = ""
+    """A target that has the operator, where the example's needs every form of it rewritten."""
+    near_miss_plugin: ClassVar[str] = ""
+    """The operator, where no target has it and only a user's plugin makes a rewrite needless."""
     example_target: ClassVar[str] = "rtx"
     example_options: ClassVar[Options] = {}
     """Any other options that the example needs."""

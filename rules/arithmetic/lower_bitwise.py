@@ -29,7 +29,8 @@ class LowerBitwise(Lowering):
         <ir_version: 8, opset_import: ["" : 18]>
         g (int32[6] x) => (int32[6] y) <int32 mask = {255}> { y = BitwiseAnd(x, mask) }
     """
-    near_miss = "g (bool[6] a, bool[6] b) => (bool[6] y) { y = And(a, b) }"
+    near_miss = example
+    near_miss_plugin = "BitwiseAnd"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         dtype, a = op.input(0).dtype, carried(op.input(0))

@@ -14,10 +14,13 @@ class LowerClip(Lowering):
     name = "lower-clip"
     operators = ("Clip",)
     limits = ("clip-crossed-bounds",)
-    example = "g (float[6] x) => (float[6] y) <float a = {2}, float b = {1}> { y = Clip(x, a, b) }"
-    near_miss = """
-        g (float[6] x) => (float[6] y) <float a = {1}, float b = {2}> { y = Clip(x, a, b) }
+    example = """
+        g (float[6] x) => (float[6] y) <float a = {2}, float b = {1}> {
+            c = Clip(x, a, b)
+            y = Mul(c, x)
+        }
     """
+    near_miss = example.replace("x, a, b", "x, b, a")
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         high = parameter(node, "max")

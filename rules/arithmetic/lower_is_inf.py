@@ -16,7 +16,8 @@ class LowerIsInf(Lowering):
     name = "lower-is-inf"
     operators = ("IsInf",)
     example = "g (float[6] x) => (bool[6] y) { r = Floor(x) q = Reciprocal(r) y = IsInf(q) }"
-    near_miss = "g (float[6] x) => (bool[6] y) { r = Sqrt(x) y = IsNaN(r) }"
+    near_miss = example
+    near_miss_target = "8.6"
     example_target = "8.5"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:

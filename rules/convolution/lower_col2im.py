@@ -26,7 +26,8 @@ class LowerCol2Im(Lowering):
             y = Col2Im(x, image, block)
         }
     """
-    near_miss = "g (float[N,8,3,3] x) => (float[N,2,6,6] y) { y = DepthToSpace<blocksize=2>(x) }"
+    near_miss = example
+    near_miss_plugin = "Col2Im"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, image = op.input(0), op.input("image_shape")

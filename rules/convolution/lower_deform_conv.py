@@ -30,7 +30,8 @@ class LowerDeformConv(Lowering):
             y = DeformConv(x, w, offsets)
         }
     """
-    near_miss = example.replace("DeformConv(x, w, offsets)", "Conv(x, w)")
+    near_miss = example
+    near_miss_target = "11"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, offsets, axes = op.input("X"), op.input("offset"), windows(node)
@@ -46,7 +47,9 @@ class LowerDeformConv(Lowering):
         bordered, taps = zero_bordered(image, taps)
         samples = interpolate(bordered, image_numbers(image), taps).transpose([0, 2, 1])
         if (mask := op.optional_input("mask")) is not None:
-            samples = samples * in_float(mask).reshape(batch * groups, 1, -1)
+            samples = samples * in_float(mask).reshape(
+                batch * groups, 1, -1, rest=elements * points
+            )
         columns = samples.reshape(batch, channels * elements, points, 1).cast(x.dtype)
         w = folded(op.input("W").reshape(0, -1, 1, 1))
         y = op.Conv(columns, w, op.optional_input("B"), group=attribute(node, "group"))

@@ -32,6 +32,7 @@ class LowerDilatedConvTranspose(Lowering):
         w, axes = op.input(1), windows(node)
         if np.prod([window.span / window.kernel for window in axes]) > MAX_GROWTH:
             raise Declined("its dilated kernel would be over 64 times as large")
+        context.assume("its input is finite")
         for window in (window for window in axes if window.dilation > 1):
             element, gap = np.divmod(np.arange(window.span), window.dilation)
             is_tap = along(op.constant(gap == 0), window.axis, w.rank)

@@ -34,6 +34,7 @@ class LowerDynamicConv(Lowering):
         order = [0, 1, *range(3, patches.rank, 2), *range(2, patches.rank, 2)]
         depth = quotient(x.dim(1), groups) * math.prod(window.kernel for window in axes)
         columns = patches.transpose(order).reshape(batch, groups, depth, product(out))
-        y = (w.reshape(groups, -1, depth) @ columns).reshape(batch, filters, *out)
+        rows = w.reshape(groups, -1, depth, rest=quotient(filters, groups))
+        y = (rows @ columns).reshape(batch, filters, *out)
         bias = op.optional_input("B")
         return y if bias is None else y + along(bias, 1, x.rank)

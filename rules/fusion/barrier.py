@@ -25,7 +25,14 @@ class Barrier(NodeRule):
     stage = Stage.START
     example = "g (float[8,8] x) => (float[8,8] y) { h = Exp(x) y = Sin(h) }"
     example_options: ClassVar[Options] = {"barrier": ["h"]}
-    near_miss = "g (float[8,8] x) => (float[8,8] y) { e = Exp(x) y = Sin(e) }"
+    near_miss = """
+        g (float[8,8] x) => (float[8,8] y) <int64[1] axis = {0}, int64[1,1] first = {0}> {
+            row = Unsqueeze(x, axis)
+            same = ScatterND(row, first, row)
+            h = Squeeze(same, axis)
+            y = Sin(h)
+        }
+    """
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
         costs = [

@@ -22,9 +22,8 @@ class LowerAffineGrid(Lowering):
             y = AffineGrid(theta, size)
         }
     """
-    near_miss = (
-        "g (float[1,1,3,4] x, float[1,3,4,2] at) => (float[1,1,3,4] y) { y = GridSample(x, at) }"
-    )
+    near_miss = example
+    near_miss_plugin = "AffineGrid"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         theta, size = op.input("theta"), op.input("size")

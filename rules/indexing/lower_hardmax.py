@@ -1,3 +1,5 @@
+import math
+
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
@@ -27,9 +29,13 @@ class LowerHardmax(Lowering):
         if (node.version or 13) >= 13 or axis == x.rank - 1:
             return _first_maximum(x, axis)
         # Before opset 13, all the axes from `axis` on count as one.
-        return op.Reshape(_first_maximum(op.Flatten(x, axis=axis), 1), op.Shape(x))
+        return _first_maximum(op.Flatten(x, axis=axis), 1).reshape_like(x)
 
 
 def _first_maximum(x: Expr, axis: int) -> Expr:
     positions = along(iota(x.op, x.dim(axis)), axis, x.rank)
-    return x.op.Equal(positions, x.op.ArgMax(x, axis=axis)).cast(x.dtype)
+    searched = x
+    if not x.shape[axis]:  # ArgMax needs an element, and one at the end wins no tie
+        pads = [int(position == x.rank + axis) for position in range(2 * x.rank)]
+        searched = x.op.Pad(x, pads, -math.inf)
+    return x.op.Equal(positions, x.op.ArgMax(searched, axis=axis)).cast(x.dtype)

@@ -62,9 +62,9 @@ class LowerScatterReduction(Lowering):
         else:
             axis = attribute(node, "axis") % data.rank
             result = _scatter_elements(data, indices, updates, axis, _REDUCTIONS[kind])
-        return op.Reshape(result, op.Shape(data), allowzero=int(0 in data.shape)).cast(
-            original.dtype
-        )
+        if all(data.shape):
+            return op.Reshape(result, op.Shape(data), allowzero=0).cast(original.dtype)
+        return result.reshape_like(data).cast(original.dtype)
 
 
 def _scatter_nd(data: Expr, indices: Expr, updates: Expr, reduction: _Reduction) -> Expr:

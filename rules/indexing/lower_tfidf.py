@@ -25,7 +25,9 @@ class LowerTfIdf(Lowering):
                 pool_int64s=[0,0,0,1,1], ngram_counts=[0,1], ngram_indexes=[2,0,1]>(x)
         }
     """
-    near_miss = "g (int64[N,6] x) => (float[N,6] y) { y = Cast<to=1>(x) }"
+    near_miss = example.replace("int64[N", "string[N").replace(
+        "pool_int64s=[0,0,0,1,1]", 'pool_strings=["a","a","a","b","b"]'
+    )
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
         return super().detect(node, context) if "pool_int64s" in node.attributes else None

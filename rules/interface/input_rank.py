@@ -20,7 +20,7 @@ class InputRank(ModelRule):
     unsafe = True
     example = "g (float[] x) => (float[] y) { y = Relu(x) }"
     example_options: ClassVar[Options] = {"shape": {"x": (2, 3)}}
-    near_miss = "g (float[N] x) => (float[N] y) { y = Relu(x) }"
+    near_miss = example.replace("[]", "[N,3]")
 
     def detect(self, context: Context) -> Iterator[Fault]:
         for value in _without_rank(context.model):

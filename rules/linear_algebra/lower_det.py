@@ -21,7 +21,8 @@ class LowerDet(Lowering):
     name = "lower-det"
     operators = ("Det",)
     example = "g (float[N,3,3] x) => (float[N] y) { y = Det(x) }"
-    near_miss = "g (float[N,N] x) => (float y) { y = Det(x) }"
+    near_miss = example
+    near_miss_plugin = "Det"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x = op.input(0)
@@ -36,6 +37,8 @@ class LowerDet(Lowering):
                 f"the matrix is larger than {MAX_SIZE} x {MAX_SIZE}. Compute the determinant "
                 "outside the engine, or write a TensorRT plugin"
             )
+        if size == 0:
+            return op.ReduceSum(x, axes=[-2, -1], keepdims=0) + 1
         matrix, factors = widened(x), []
         for rows in range(size, 1, -1):
             factor, matrix = _eliminate_first_column(matrix, rows)

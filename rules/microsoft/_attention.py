@@ -5,12 +5,12 @@ import math
 from onnxfix.graph import Expr, attribute
 from onnxfix.rewrite import Declined
 
+from .._positions import quotient
 from ._common import FLOAT, INT64
 
 
 def split_heads(x: Expr, heads: int) -> Expr:
-    size = x.shape[2] // heads if x.value.shape is not None and x.shape[2] else -1
-    return x.reshape(0, 0, heads, size).transpose([0, 2, 1, 3])
+    return x.reshape(0, 0, heads, quotient(x.dim(2), heads)).transpose([0, 2, 1, 3])
 
 
 def merge_heads(x: Expr) -> Expr:
@@ -56,10 +56,17 @@ def _kept_keys(mask: Expr, key: Expr) -> Expr | None:
     if mask.rank == 1:
         return _kept_between(mask, key).unsqueeze(1, 2)
     if mask.rank == 2:
-        return None if mask.shape[1] == 1 else (mask > 0).unsqueeze(1, 2)
+        return _kept_in_rows(mask)
     if mask.rank == 3:
         return (mask > 0).unsqueeze(1)
     raise Declined("onnxruntime's CPU kernel takes no mask of rank 4 to check a rewrite against")
+
+
+def _kept_in_rows(mask: Expr) -> Expr | None:
+    """onnxruntime ignores a mask of one column."""
+    if isinstance(width := mask.dim(1), int):
+        return None if width == 1 else (mask > 0).unsqueeze(1, 2)
+    return ((mask > 0) | (width < 2)).unsqueeze(1, 2)
 
 
 def _kept_between(mask: Expr, key: Expr) -> Expr:

@@ -27,7 +27,8 @@ class LowerMsAttention(MicrosoftLowering):
             y = com.microsoft.Attention<num_heads=2>(x, w, b)
         }
     """)
-    near_miss = "g (float[3,4] x, float[4,12] w) => (float[3,12] y) { y = MatMul(x, w) }"
+    near_miss = example
+    near_miss_plugin = "Attention"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         x, weight = op.input(0), op.input(1)

@@ -24,9 +24,8 @@ class LowerMsEmbedding(MicrosoftLowering):
             y, lengths = com.microsoft.EmbedLayerNormalization(ids, , t, t, , w, w)
         }
     """)
-    near_miss = (
-        "g (int32[1,2] ids) => (float[1,2] y) <float[3] t = {1, 2, 3}> { y = Gather(t, ids) }"
-    )
+    near_miss = example
+    near_miss_plugin = "EmbedLayerNormalization"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         is_quantized = node.op_type.startswith("Q")

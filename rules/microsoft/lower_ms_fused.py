@@ -32,7 +32,8 @@ class LowerMsFused(MicrosoftLowering):
             y = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(a, b)
         }
     """)
-    near_miss = "g (float[2,3] a, float[4,3] b) => (float[2,4] y) { y = Gemm<transB=1>(a, b) }"
+    near_miss = example
+    near_miss_plugin = "FusedMatMul"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         if node.op_type.endswith("MatMul"):

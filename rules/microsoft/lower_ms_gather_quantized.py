@@ -25,7 +25,8 @@ class LowerMsGatherQuantized(MicrosoftLowering):
             y = com.microsoft.GatherBlockQuantized<block_size=16>(table, ids, s)
         }
     """)
-    near_miss = "g (int64[3] ids) => (float[3] y) <float[2] t = {1, 2}> { y = Gather(t, ids) }"
+    near_miss = example
+    near_miss_plugin = "GatherBlockQuantized"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         known_only(op, 4, "bits", "block_size", "quantize_axis", "gather_axis")

@@ -35,7 +35,8 @@ class LowerMsGroupQueryAttention(MicrosoftLowering):
                 q, k, v, pk, pv, last, n)
         }
     """)
-    near_miss = "g (float[3,4] q, float[4,3] k) => (float[3,3] y) { y = MatMul(q, k) }"
+    near_miss = example
+    near_miss_plugin = "GroupQueryAttention"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         known_only(op, 12, *_SETTINGS)

@@ -22,7 +22,8 @@ class LowerMsInverse(MicrosoftLowering):
     name = "lower-ms-inverse"
     operators = microsoft("Inverse")
     example = with_header("g (float[3,3] x) => (float[3,3] y) { y = com.microsoft.Inverse(x) }")
-    near_miss = "g (float[3,3] x) => (float[3,3] y) { y = Reciprocal(x) }"
+    near_miss = example
+    near_miss_plugin = "Inverse"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x = op.input(0)

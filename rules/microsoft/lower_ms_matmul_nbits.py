@@ -34,7 +34,8 @@ class LowerMsMatMulNBits(MicrosoftLowering):
             y = com.microsoft.MatMulNBits<K=16, N=1, bits=4, block_size=16>(x, w, s)
         }
     """)
-    near_miss = "g (float[2,16] x, float[16,1] w) => (float[2,1] y) { y = MatMul(x, w) }"
+    near_miss = example
+    near_miss_plugin = "MatMulNBits"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         known_only(op, 6, "K", "N", "bits", "block_size", "accuracy_level")

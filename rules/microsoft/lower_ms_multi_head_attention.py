@@ -24,7 +24,8 @@ class LowerMsMultiHeadAttention(MicrosoftLowering):
             y = com.microsoft.MultiHeadAttention<num_heads=2>(q, k, v, b)
         }
     """)
-    near_miss = "g (float[3,4] q, float[4,3] k) => (float[3,3] y) { y = MatMul(q, k) }"
+    near_miss = example.replace(", float[12] b", "").replace("v, b)", "v)")
+    near_miss_target = "rtx-1.7"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         known_only(op, 8, "num_heads", "scale", "mask_filter_value", "unidirectional")

@@ -37,7 +37,8 @@ class LowerMsQLinear(QuantizedLowering):
             y = DequantizeLinear(r, t, z)
         }
     """)
-    near_miss = "g (float[2,4] x) => (float[2,4] y) { y = Sigmoid(x) }"
+    near_miss = example
+    near_miss_plugin = "QLinearSigmoid"
 
     def keeps_speed(self, node: ir.Node, context: Context) -> bool:
         inputs, result = _operands(Builder(context.model, node))
@@ -96,7 +97,7 @@ def _softmax(x: Expr, result: Grid) -> Expr:
     if axis == -1 or attribute(op.node, "opset") >= _FIRST_OPSET_WITH_PLAIN_SOFTMAX:
         y = op.Softmax(x, axis=axis)
     else:
-        y = op.Reshape(op.Softmax(op.Flatten(x, axis=axis), axis=1), op.Shape(x))
+        y = op.Softmax(op.Flatten(x, axis=axis), axis=1).reshape_like(x)
     # onnxruntime multiplies by the whole part of 1 / scale.
     return quantize_steps(y * as_weight(op.Floor(1 / result.scale_for(x))), result)
 

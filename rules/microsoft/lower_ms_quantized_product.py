@@ -26,7 +26,8 @@ class LowerMsQuantizedProduct(QuantizedLowering):
             y = com.microsoft.DynamicQuantizeMatMul(x, w, s)
         }
     """)
-    near_miss = "g (float[2,3] x, float[3,2] w) => (float[2,2] y) { y = MatMul(x, w) }"
+    near_miss = example
+    near_miss_plugin = "DynamicQuantizeMatMul"
 
     def keeps_speed(self, node: ir.Node, context: Context) -> bool:
         if node.op_type != "QGemm":

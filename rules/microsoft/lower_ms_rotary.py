@@ -25,7 +25,10 @@ class LowerMsRotary(MicrosoftLowering):
             y = com.microsoft.RotaryEmbedding(x, start, t, t)
         }
     """)
-    near_miss = "g (float[1,2,8] x) => (float[1,2,8] y) { y = Cos(x) }"
+    near_miss = example.replace("int64[1] start = {1}", "int64[1,2] start = {1, 2}").replace(
+        "Embedding", "Embedding<num_heads=2>"
+    )
+    near_miss_target = "rtx-1.7"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         known_only(op, 4, "num_heads", "rotary_embedding_dim", "interleaved", "scale")

@@ -20,6 +20,7 @@ import onnx_ir as ir
 
 from onnxfix.graph import attribute, constant, dims, is_constant, parameter, producer, scalar
 from onnxfix.graph.constants import Array
+from onnxfix.graph.dimensions import equal, sizes_of
 from onnxfix.graph.statistics import is_root, squared_operand, without_casts
 from onnxfix.rewrite import Declined
 
@@ -280,12 +281,12 @@ class _Expansion:
 
     def lines_up(self, node: ir.Node) -> bool:
         """Whether a Reshape or Expand provably gives a shape that broadcasts along the axes."""
-        shape, reference = node.outputs[0].shape, self.x.shape
+        shape, reference = sizes_of(node.outputs[0]), sizes_of(self.x)
         if shape is None or reference is None or len(shape) != len(reference):
             return False
         unproved = 0
         for axis in range(-len(shape), 0):
-            same = shape[axis] == reference[axis] and str(shape[axis]) != "None"
+            same = equal(shape[axis], reference[axis])
             if axis in self.axes and shape[axis] != 1 and not (same and node.op_type == "Expand"):
                 return False
             unproved += axis not in self.axes and not same

@@ -11,7 +11,7 @@ from onnxfix.rewrite import Context, Declined
 from ._algebra import Norm
 
 
-def fused(norm: Norm, op: Builder) -> Expr:
+def fused(norm: Norm, op: Builder, context: Context) -> Expr:
     """The operators take the last axes, so other axes are transposed there and back."""
     x = op(norm.x).cast(_compute_type(norm, op))
     axes = _without_unit_gaps(norm)
@@ -20,6 +20,9 @@ def fused(norm: Norm, op: Builder) -> Expr:
         [] if trailing else [a % x.rank for a in sorted(range(-x.rank, 0), key=axes.__contains__)]
     )
     sizes = [_size(norm, x, axis) for axis in axes]
+    x = _broadcast_by_scale(x, axes, sizes)
+    if not all(isinstance(size, int) and size for size in sizes):
+        context.assume("the axes that it normalises are never empty")
     scale, bias = _along(norm.scale, axes), _along(norm.bias, axes)
     if scale is None or bias is None:  # a GroupNorm's vary along other axes too
         scale, bias = np.ones(()), np.zeros(())
@@ -107,6 +110,15 @@ def _without_unit_gaps(norm: Norm) -> tuple[int, ...]:
 def _size(norm: Norm, x: Expr, axis: int) -> int | Expr:
     factors = (factor for factor in (norm.scale, norm.bias) if factor.ndim >= -axis)
     return next((f.shape[axis] for f in factors if f.shape[axis] != 1), None) or x.dim(axis)
+
+
+def _broadcast_by_scale(x: Expr, axes: tuple[int, ...], sizes: list[int | Expr]) -> Expr:
+    """A dynamic axis may be 1, and the scale longer. Repeating it changes no statistic."""
+    shape, wanted = dims(x.value), [1] * -axes[0]
+    for axis, size in zip(axes, sizes, strict=True):
+        if isinstance(size, int) and (shape is None or shape[axis] is None):
+            wanted[axis] = size
+    return x if max(wanted) == 1 else x.op.Expand(x, wanted)
 
 
 def _along(factor: Array, axes: tuple[int, ...]) -> Array | None:

@@ -23,6 +23,7 @@ from onnxfix.graph.statistics import (
 from onnxfix.rewrite import Declined
 
 from .._positions import FLOAT
+from .._shapes import same_shape
 
 SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL2", "GlobalLpPool")
 REDUCTIONS = (*SUMS, "ReduceMean", "GlobalAveragePool")
@@ -152,8 +153,7 @@ class _Scaled:
 
     def spread_unit(self) -> Expr:
         """The unit in the part's shape, which an operand may have broadcast."""
-        shape = self.part.value.shape
-        if shape is not None and shape == self.unit.value.shape and not shape.has_unknown_dim():
+        if same_shape(self.part.value, self.unit.value):
             return self.unit
         return self.op.Expand(self.unit, self.op.Shape(self.part))
 

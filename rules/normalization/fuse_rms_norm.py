@@ -44,4 +44,4 @@ class FuseRmsNorm(NodeRule):
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Replacement:
         norm = find_norm(node)
         assert norm is not None
-        return {norm.result: fused(norm, op)}
+        return {norm.result: fused(norm, op, context)}

@@ -21,7 +21,8 @@ class LowerRmsNorm(Lowering):
             y = RMSNormalization(x, scale)
         }
     """
-    near_miss = "g (float[N,4] x) => (float[N,4] y) { y = LpNormalization(x) }"
+    near_miss = example
+    near_miss_target = "11"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         return rms_normalized(node, op)

@@ -26,7 +26,8 @@ class LowerMaxRoiPool(Lowering):
             y = MaxRoiPool<pooled_shape=[2,2]>(x, regions)
         }
     """
-    near_miss = "g (float[1,2,8,8] x) => (float[1,2,1,1] y) { y = GlobalMaxPool(x) }"
+    near_miss = example
+    near_miss_plugin = "MaxRoiPool"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, regions = op.input(0), op.input(1).cast(FLOAT)
@@ -41,6 +42,8 @@ class LowerMaxRoiPool(Lowering):
         strips = op.ReduceMax(masked, axes=[3])
         masked = op.Where(columns.unsqueeze(1, 2), strips, x.dtype.min)
         heights, widths = (op.ReduceMax(m.cast(FLOAT), axes=[2]) for m in (rows, columns))
+        if not all(x.shape[2:]):  # the maximum of no pixels is minus infinity
+            heights, widths = op.Relu(heights), op.Relu(widths)
         filled = (heights * widths.transpose([0, 2, 1])).unsqueeze(1) > 0
         return op.Where(filled, op.ReduceMax(masked, axes=[4], keepdims=0), 0)
 

@@ -23,7 +23,8 @@ class LowerMaxUnpool(Lowering):
             y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(pooled, indices)
         }
     """
-    near_miss = "g (float[N,2,7] x) => (float[N,2,6] y) { y = MaxPool<kernel_shape=[2]>(x) }"
+    near_miss = example
+    near_miss_plugin = "MaxUnpool"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, sizes = op.input(0), _output_sizes(node, op)

@@ -21,11 +21,8 @@ class LowerDynamicQuantize(QuantizedLowering):
     example = """
         g (float[2,8] x) => (uint8[2,8] q, float s, uint8 z) { q, s, z = DynamicQuantizeLinear(x) }
     """
-    near_miss = """
-        g (float[2,8] x) => (int8[2,8] q) <float s = {0.02}, int8 z = {0}> {
-            q = QuantizeLinear(x, s, z)
-        }
-    """
+    near_miss = example
+    near_miss_plugin = "DynamicQuantizeLinear"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         codes, scale, zero = quantize_dynamically(op.input(0))

@@ -29,7 +29,8 @@ class LowerQLinearProduct(QuantizedLowering):
             y = QLinearMatMul(a, s, z, b, s, z, t, z)
         }
     """
-    near_miss = "g (float[2,3] a, float[3,2] b) => (float[2,2] y) { y = MatMul(a, b) }"
+    near_miss = example
+    near_miss_plugin = "QLinearMatMul"
 
     def keeps_speed(self, node: ir.Node, context: Context) -> bool:
         if node.op_type == "QLinearConv" and context.target.includes("rtx-1.4"):

@@ -25,7 +25,8 @@ class LowerQuantizedProduct(QuantizedLowering):
             y = MatMulInteger(a, b, z)
         }
     """
-    near_miss = "g (float[2,3] a, float[3,2] b) => (float[2,2] y) { y = MatMul(a, b) }"
+    near_miss = example
+    near_miss_plugin = "MatMulInteger"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, w = op.input(0), op.input(1)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, is_used
+from onnxfix.graph.bounds import bounds
 from onnxfix.rewrite import Declined
 
 from .._positions import INT64, folded, in_float, iota
@@ -38,7 +39,8 @@ def reversal(op: Builder) -> Callable[[Expr], Expr]:
     rows = source * x.dim(1) + iota(op, x.dim(1))
 
     def turn(steps: Expr) -> Expr:
-        turned = op.Gather(steps.reshape(-1, steps.dim(-1)), rows)
+        flat = steps.reshape(-1, steps.dim(-1), rest=x.dim(0) * x.dim(1))
+        turned = op.Gather(flat, rows)
         return turned.unsqueeze(1) if steps.rank == 4 else turned
 
     return turn
@@ -77,4 +79,12 @@ def scanned(
     settings = {"body": op.subgraph(formals, body), "num_scan_inputs": len(inputs) - count}
     results = op.call("Scan", *inputs, outputs=count + with_y, **settings)
     y = results[-1].unsqueeze(1).cast(x.dtype) if with_y else None
-    return [y, *(state.unsqueeze(0).cast(x.dtype) for state in results[:count])]
+    final = results[:count]
+    if (
+        lengths is not None
+        and any(state is not None for state in initial)
+        and bounds(lengths.value)[0] < 1
+    ):
+        # A sequence of no steps ends in zeros, and not in its initial state.
+        final = [op.Where(lengths.unsqueeze(1) > 0, state, 0) for state in final]
+    return [y, *(state.unsqueeze(0).cast(x.dtype) for state in final)]

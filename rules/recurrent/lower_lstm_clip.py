@@ -33,6 +33,8 @@ class LowerLstmClip(Lowering):
         plain = (attribute(node, name) for name in ("direction", "layout", "input_forget"))
         if tuple(value or None for value in plain) != ("forward", None, None):
             raise Declined("its direction, layout and input_forget must be lowered first")
+        if not op.input("X").shape[0]:
+            context.assume("the sequence is never empty")
         projected = in_float(op.input("X")) @ folded(part(op, "W").transpose([1, 0]))
         if (bias := given(op, "B")) is not None:
             projected = projected + folded(op.ReduceSum(bias.reshape(2, -1), axes=[0]))

@@ -22,7 +22,7 @@ class LowerLogSoftmax(Lowering):
             logits = Mul(x, gain)
             y = LogSoftmax(logits)
         }"""
-    near_miss = "g (float[2,8] x) => (float[2,8] y) { y = Softmax(x) }"
+    near_miss = "g (float[2,0] x) => (float[2,0] y) { y = LogSoftmax(x) }"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, axis = op.input(0), attribute(node, "axis")

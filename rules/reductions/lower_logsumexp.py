@@ -24,7 +24,8 @@ class LowerLogSumExp(Lowering):
     operators = ("ReduceLogSumExp",)
     limits = ("logsumexp-overflow",)
     example = "g (float[2,8] x) => (float[2,1] y) { y = ReduceLogSumExp<axes=[1]>(x) }"
-    near_miss = "g (float[2,8] x) => (float[2,1] y) { y = ReduceMax<axes=[1]>(x) }"
+    near_miss = example
+    near_miss_target = "11"
     example_target = "8.6"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:

@@ -23,7 +23,8 @@ class LowerRoiAlign(Lowering):
     The parser needs a plugin for it, which TensorRT-RTX did not find. With a sampling_ratio, the
     four pixels round each sample are gathered. With the adaptive ratio of 0, each region becomes
     two weight matrices over the whole feature map, which is far more work: that is declined when
-    an intermediate tensor is known to exceed 2^29 elements, and in "max" mode.
+    an intermediate tensor is known to exceed 2^29 elements, and in "max" mode. The zeros in those
+    matrices carry a NaN or an infinity anywhere in the map to every region.
     """
 
     name = "lower-roi-align"
@@ -35,7 +36,8 @@ class LowerRoiAlign(Lowering):
             y = RoiAlign<output_height=3, output_width=3, sampling_ratio=2>(x, boxes, images)
         }
     """
-    near_miss = "g (float[1,2,8,8] x) => (float[1,2,1,1] y) { y = GlobalAveragePool(x) }"
+    near_miss = example
+    near_miss_target = "10"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, images = op.input(0), op.input(2).cast(INT64)
@@ -47,6 +49,7 @@ class LowerRoiAlign(Lowering):
             return _sampled(in_float(x), images, rows, columns, ratio, is_max).cast(x.dtype)
         if is_max:
             raise Declined("its number of samples depends on the boxes; set a sampling_ratio")
+        context.assume("the feature map is finite")
         return _adaptive(in_float(x), images, rows, columns).cast(x.dtype)
 
 
@@ -116,7 +119,7 @@ def _adaptive(x: Expr, images: Expr, rows: _Bins, columns: _Bins) -> Expr:
     if math.prod(size for size in partial if isinstance(size, int)) > MAX_ELEMENTS:
         raise Declined("adaptive sampling of this many regions is too costly; set a sampling_ratio")
     # Stacking the images saves a copy of the feature map for each region.
-    stacked = x.transpose([0, 2, 1, 3]).reshape(product([batch, height]), -1)
+    stacked = x.transpose([0, 2, 1, 3]).reshape(product([batch, height]), -1, rest=channels * width)
     chosen = op.Equal(images.unsqueeze(1, 2, 3), iota(op, batch).unsqueeze(1))
     down = op.Where(chosen, rows.matrix().unsqueeze(2), 0).reshape(0, 0, product([batch, height]))
     strips = (down.cast(x.dtype) @ stacked).reshape(0, rows.count * channels, width)

@@ -18,7 +18,8 @@ class DeferSize(Lowering):
     operators = tuple(SIZE_INPUTS)
     limits = ("size-from-data",)
     example = """
-        g (float[N] x, float speed) => (int64[K] y) <int64 zero = {0}, int64 one = {1}> {
+        g (float[N] x, float speed) => (int64[K] y, float[N] lengths)
+        <int64 zero = {0}, int64 one = {1}> {
             scaled = Mul(x, speed)
             lengths = Abs(scaled)
             frames = Ceil(lengths)

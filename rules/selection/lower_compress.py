@@ -17,7 +17,8 @@ class LowerCompress(Lowering):
     name = "lower-compress"
     operators = ("Compress",)
     example = "g (float[4,2] x, bool[4] keep) => (float[K,2] y) { y = Compress<axis=0>(x, keep) }"
-    near_miss = "g (float[4,2] x, int64[3] i) => (float[3,2] y) { y = Gather<axis=0>(x, i) }"
+    near_miss = example
+    near_miss_plugin = "Compress"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, condition = op.input(0), op.input(1)

@@ -6,6 +6,7 @@ from onnxfix.graph import Builder, Expr, Op, attribute, dims, match, named_input
 from onnxfix.graph.nodes import operator
 from onnxfix.rewrite import Context, NodeRule, Stage
 
+from .._shapes import same_shape, starts_with
 from ..indexing._arrays import widened
 
 _INDICES = Op("Transpose", Op("NonZero", "mask"))
@@ -132,17 +133,14 @@ def _mask_of(indices: ir.Value | None) -> ir.Value | None:
         return None
     mask = found["mask"]
     expanded = match(Op("Expand", "source"), mask)
-    if expanded and _covers(mask, expanded["source"]) and _covers(expanded["source"], mask):
+    if expanded and same_shape(mask, expanded["source"]):
         return expanded["source"]
     return mask
 
 
 def _covers(mask: ir.Value, x: ir.Value) -> bool:
     """Whether the mask's dimensions are provably the leading ones of `x`."""
-    if mask.shape is None or x.shape is None or not 0 < len(mask.shape) <= len(x.shape):
-        return False
-    pairs = zip(mask.shape, x.shape, strict=False)
-    return all(a == b and (isinstance(a, int) or a.value is not None) for a, b in pairs)
+    return bool(dims(mask)) and starts_with(x, mask)
 
 
 def _is_safe_everywhere(node: ir.Node) -> bool:

@@ -28,10 +28,8 @@ class LowerNms(Lowering):
         <int64[1] most = {10}, float[1] overlap = {0.25}> {
             y = NonMaxSuppression(boxes, scores, most, overlap)
         }"""
-    near_miss = """
-        g (float[2,3,20] scores) => (float[2,3,10] best, int64[2,3,10] y) <int64[1] most = {10}> {
-            best, y = TopK(scores, most)
-        }"""
+    near_miss = example
+    near_miss_target = "10"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         boxes, scores = op.input(0), op.input(1)

@@ -20,7 +20,8 @@ class LowerNonZero(Lowering):
     name = "lower-nonzero"
     operators = ("NonZero",)
     example = "g (float[N,3] x) => (int64[2,K] y) { r = Relu(x) y = NonZero(r) }"
-    near_miss = "g (float[N,3] x) => (bool[N,3] y) { y = Cast<to=9>(x) }"
+    near_miss = example
+    near_miss_target = "10"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> dict[ir.Value, Expr]:
         x = op.input(0)

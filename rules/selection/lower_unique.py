@@ -23,7 +23,8 @@ class LowerUnique(Lowering):
         g (int64[6] x) => (int64[K] y, int64[K] first, int64[6] inverse, int64[K] counts) {
             y, first, inverse, counts = Unique(x)
         }"""
-    near_miss = "g (int64[6] x) => (int64[1] y) { y = ReduceMax(x) }"
+    near_miss = example
+    near_miss_plugin = "Unique"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         x, axis = op.input(0), attribute(node, "axis")

@@ -46,5 +46,5 @@ class OrderNms(Lowering):
         copies = op.Expand(boxes.unsqueeze(1), op.vector(1, classes, 1, 1))
         (kept,) = op.again(copies.reshape(lanes, -1, 4), scores.reshape(lanes, 1, -1), *settings)
         lane, box = op.Gather(kept, [0], axis=1), op.Gather(kept, [2], axis=1)
-        item = lane / classes
+        item = lane / at_least(classes, 1)
         return op.Concat(item, lane - item * classes, box, axis=1)

@@ -22,7 +22,7 @@ class LowerOptional(Lowering):
             y = Relu(element)
         }
     """
-    near_miss = "g (float[2] x) => (float[2] y) { y = Relu(x) }"
+    near_miss = "g (optional(float[2]) x) => (bool y) { y = OptionalHasElement(x) }"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         element = _element(named_input(node, 0))

@@ -23,7 +23,12 @@ class LowerSequenceEdits(Lowering):
             y = ConcatFromSequence<axis = 0>(two)
         }
     """
-    near_miss = "g (float[2] a, float[3] b) => (float[5] y) { y = Concat<axis = 0>(a, b) }"
+    near_miss = """
+        g (seq(float[2]) one, float[2] b) => (float[N] y) {
+            two = SequenceInsert(one, b)
+            y = ConcatFromSequence<axis = 0>(two)
+        }
+    """
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         items, position = elements(op.input(0)), op.optional_input("position")

@@ -25,7 +25,12 @@ class LowerSequenceMap(Lowering):
             y = ConcatFromSequence<axis = 0>(mapped)
         }
     """
-    near_miss = "g (float[2] a) => (float[2] y) { y = Exp(a) }"
+    near_miss = """
+        g (seq(float[2]) all) => (float[K] y) {
+            mapped = SequenceMap(all) <body = f (float[N] x) => (float[N] z) { z = Exp(x) }>
+            y = ConcatFromSequence<axis = 0>(mapped)
+        }
+    """
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         body: ir.Graph = attribute(node, "body")

@@ -23,7 +23,9 @@ class LowerSequenceReads(Lowering):
             y = ConcatFromSequence<axis = 1>(both)
         }
     """
-    near_miss = "g (float[2,3] a, float[2,4] b) => (float[2,7] y) { y = Concat<axis = 1>(a, b) }"
+    near_miss = (
+        "g (seq(float[2,3]) all) => (float[2,N] y) { y = ConcatFromSequence<axis = 1>(all) }"
+    )
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         split = producer(node.inputs[0], "SplitToSequence")

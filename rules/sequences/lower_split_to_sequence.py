@@ -21,7 +21,7 @@ class LowerSplitToSequence(Lowering):
             y = SequenceAt(halves, last)
         }
     """
-    near_miss = "g (float[2,6] x) => (float[2,3] y) { rest, y = Split<axis = 1>(x) }"
+    near_miss = example.replace("[2,6]", "[2,N]")
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         data, split, axis = op.input(0), op.optional_input("split"), attribute(node, "axis")

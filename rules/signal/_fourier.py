@@ -5,7 +5,7 @@ import math
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Declined
 
-from .._positions import FLOAT, Size, folded, iota, real
+from .._positions import FLOAT, Size, at_least, folded, iota, real
 
 MAX_ELEMENTS = 1 << 25
 
@@ -21,7 +21,7 @@ def basis(op: Builder, length: Size, samples: Size, parts: int, bins: Size, inve
     """[samples, parts, bins, 2]: what the real and any imaginary part of a sample add to a bin."""
     turns = iota(op, samples).unsqueeze(1) * iota(op, bins)
     # Whole turns go in integers, where that is exact.
-    turns = (turns - turns / length * length).cast(FLOAT) / real(op, length)
+    turns = (turns - turns / at_least(length, 1) * length).cast(FLOAT) / real(op, length)
     angle = folded(turns * (2 * math.pi if inverse else -2 * math.pi)).unsqueeze(1, 3)
     cos, sin = op.Cos(angle), op.Sin(angle)
     of_real = op.Concat(cos, sin, axis=3)

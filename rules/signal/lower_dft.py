@@ -19,7 +19,8 @@ class LowerDft(Lowering):
     name = "lower-dft"
     operators = ("DFT",)
     example = "g (float[N,16,1] x) => (float[N,9,2] y) { y = DFT<onesided=1>(x) }"
-    near_miss = "g (float[N,16,1] x) => (float[N,16,1] y) { y = Cos(x) }"
+    near_miss = example
+    near_miss_plugin = "DFT"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x = op.input(0)
@@ -39,7 +40,8 @@ class LowerDft(Lowering):
         if to_real:
             matrix = matrix.slice(3, 0, 1) * _mirrored(op, samples, length).cast(matrix.dtype)
         matrix = matrix / real(op, length) if inverse else matrix
-        matrix = folded(matrix.reshape(samples * parts, -1).cast(signal.dtype))
+        matrix = matrix.reshape(samples * parts, -1, rest=bins if to_real else 2 * bins)
+        matrix = folded(matrix.cast(signal.dtype))
         order = [*(a for a in range(x.rank - 1) if a != axis), axis, x.rank - 1]
         outer = [0] * (x.rank - 2)
         y = signal.transpose(order).reshape(*outer, samples * parts) @ matrix

@@ -12,6 +12,8 @@ from .._positions import Size, product
 
 VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _FIRST_OPSET_WITH_ALLOWZERO = 14
+_LITERAL_SIZES = "literal_sizes"
+"""In `Value.meta` of a Reshape's result. It stands for allowzero at an opset that lacks it."""
 
 
 def is_high(value: ir.Value | None) -> bool:
@@ -38,8 +40,13 @@ def reshaped(x: Expr, sizes: Sequence[Size]) -> Expr:
     known = [size if isinstance(size, int) else None for size in sizes]
     if None not in known and list(dims(source.value) or [None]) == known:
         return source
-    literal_zero = op.opset >= _FIRST_OPSET_WITH_ALLOWZERO and not all(known)
-    result = op.Reshape(source, op.vector(*sizes), allowzero=1 if literal_zero else None)
+    if op.opset >= _FIRST_OPSET_WITH_ALLOWZERO:
+        result = op.Reshape(source, op.vector(*sizes), allowzero=None if all(known) else 1)
+    elif len(sizes) <= MAX_RANK:
+        result = source.reshape(*(op.vector(0) if size == 0 else size for size in sizes))
+    else:  # it dies once its readers look through it
+        result = op.Reshape(source, op.vector(*sizes))
+        result.value.meta[_LITERAL_SIZES] = True
     result.value.shape = ir.Shape(known)
     return result
 
@@ -89,7 +96,7 @@ def _resolved_shape(reshape: ir.Node, op: Builder) -> Expr:
     """Reshape's shape input, with each 0 and -1 replaced by the size that it stands for."""
     source, shape = op(reshape.inputs[0]), op(reshape.inputs[1])
     rank = op(reshape.outputs[0]).rank
-    if not attribute(reshape, "allowzero"):
+    if not (attribute(reshape, "allowzero") or _LITERAL_SIZES in reshape.outputs[0].meta):
         copied = op.vector(*(*sizes_of(source), *[0] * rank)[:rank])
         shape = op.Where(op.Equal(shape, 0), copied, shape)
     others = op.Max(abs(op.ReduceProd(shape)), 1)

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, is_constant, producer
+from onnxfix.errors import Declined
+from onnxfix.graph import Builder, Expr, dims, is_constant, producer
 from onnxfix.rewrite import Context
 from onnxfix.targets.element_types import T
 
@@ -51,6 +52,8 @@ def improve(cast: ir.Node, op: Builder, context: Context) -> Expr | None:
         prepend(context.model.graph, cast)
         return None
     if _must_dequantise(x.value, classic=not context.target.releases.rtx):
+        if dims(x.value) == () and context.target.includes("8.5-8.6"):
+            raise Declined("only DequantizeLinear reads INT8, and not a scalar; give it shape [1]")
         x = narrowed(op.DequantizeLinear(x, 1.0, np.int8(0), axis=_axis(op)), x.dtype)
     elif x.dtype == T.UINT8 and x.value.is_graph_input():
         x = narrowed(x.cast(T.FLOAT), x.dtype)

@@ -21,7 +21,7 @@ class LowerBitCast(Lowering):
         <ir_version: 13, opset_import: ["" : 26]>
         g (uint8[6] x) => (float[6] y) { b = BitCast<to=3>(x) y = Cast<to=1>(b) }
     """
-    near_miss = "g (uint8[6] x) => (float[6] y) { y = Cast<to=1>(x) }"
+    near_miss = example.replace("uint8", "float").replace("to=3", "to=6")
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
         source = node.inputs[0]

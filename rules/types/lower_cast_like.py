@@ -17,7 +17,8 @@ class LowerCastLike(Lowering):
     operators = ("CastLike",)
     limits = (MISSING_OPERATOR, "element-type")
     example = "g (float[6] x, int32[6] k) => (float[6] y) { t = CastLike(k, x) y = Add(x, t) }"
-    near_miss = "g (float[6] x, int32[6] k) => (float[6] y) { t = Cast<to=1>(k) y = Add(x, t) }"
+    near_miss = example
+    near_miss_target = "10"
     example_target = "8.5"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:

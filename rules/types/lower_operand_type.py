@@ -25,7 +25,7 @@ class LowerOperandType(Lowering):
     operators = (*_OTHERS, *SAMPLING, *WITHOUT_BFLOAT16)
     limits = ("operand-type",)
     example = "g (int32[8] x) => (int32[8] y) { y = Relu(x) }"
-    near_miss = "g (int32[4] x) => (int32[4] y) { y = Abs(x) }"
+    near_miss = example.replace("int32", "float")
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr | list[Expr]:
         x = op.input(0)

@@ -5,8 +5,9 @@ import pytest
 import onnxfix
 from onnxfix.catalog import entries
 from onnxfix.graph import walk
+from onnxfix.graph.builder import BUILT
 from onnxfix.graph.load import from_proto
-from onnxfix.rewrite import Lowering
+from onnxfix.rewrite import Lowering, NodeRule
 from onnxfix.rewrite.discovery import builtin_rules
 from onnxfix.targets import parse_target, violations
 from tests.support import ENGINE, build_failure, fired, installation, operators, parse, rewrite
@@ -15,6 +16,16 @@ RULES = builtin_rules()
 WITH_EXAMPLES = [rule for rule in RULES if rule.example]
 # These examples compute a size in a way that TensorRT 8.5 cannot.
 BEYOND_8_5 = ("defer-size", "lower-float-range", "lower-onehot", "lower-range")
+# No target and no plugin takes sequences or optionals, so the near miss is a form that is declined.
+ONLY_DECLINED = (
+    "lower-optional",
+    "lower-sequence-edits",
+    "lower-sequence-map",
+    "lower-sequence-reads",
+    "lower-split-to-sequence",
+)
+# Every target gets every form of its operators wrong, so it can only be shown another operator.
+ALWAYS_REWRITTEN = "safe-elu"
 
 
 def each(rules):
@@ -69,9 +80,28 @@ def test_the_real_builder_refuses_a_lowerings_example(rule):
 
 
 @each(RULES)
-def test_the_near_miss_is_left_alone(rule):
-    result = rewrite(parse(rule.near_miss), rule.example_target, unsafe=True)
+def test_the_near_miss_is_examined_and_left_alone(rule, monkeypatch):
+    detect, answers = rule.detect, []
+
+    def recorded(*arguments):
+        answer = detect(*arguments)
+        answer = answer if isinstance(rule, NodeRule) else list(answer)
+        if not isinstance(rule, NodeRule) or BUILT not in arguments[0].meta:
+            answers.append(answer)
+        return answer
+
+    monkeypatch.setattr(rule, "detect", recorded)
+    result = rewrite(
+        parse(rule.near_miss),
+        rule.near_miss_target or rule.example_target,
+        plugin=rule.near_miss_plugin.split(),
+        unsafe=True,
+        **rule.example_options,
+    )
+
     assert rule.name not in fired(result)
+    assert bool(answers) == (rule.name != ALWAYS_REWRITTEN)
+    assert any(answers) == (rule.name in ONLY_DECLINED)
 
 
 @pytest.mark.gpu

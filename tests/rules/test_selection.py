@@ -92,9 +92,13 @@ def test_masked_assignment(rng, shape, formula, data):
     feeds = {name: few_values(rng, size, "float32", [np.inf]) for name, size in sizes.items()}
     body = f"{FIND} s = GatherND(a1, at) t = GatherND(a2, at) {formula} y = ScatterND(a2, at, u)"
     constants = ZERO | {"one": np.float32(1)}
-    model = model_of(17, body, feeds, constants=constants, dynamic=data.draw(st.booleans()))
-    fixed = assert_fixes("lower-masked-assignment", model, feeds)
+    fixed = assert_fixes(
+        "lower-masked-assignment", model_of(17, body, feeds, constants=constants), feeds
+    )
     assert not {"NonZero", "CumSum", "ScatterND"} & set(operators(fixed))
+    # Axes of different inputs are not proved equal by sharing a name.
+    dynamic = model_of(17, body, feeds, constants=constants, dynamic=True)
+    assert_fixes("lower-nonzero", dynamic, feeds)
 
 
 def test_masked_assignment_as_pytorch_exports_it():
