@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, dims, named_input, parameter
+from onnxfix.graph import Builder, dims, named_input, parameter, producer
 from onnxfix.graph.edit import remove_if_dead
 from onnxfix.graph.names import names_of
 from onnxfix.graph.nodes import all_values, attribute
@@ -52,18 +52,18 @@ def _sequences(model: ir.Model) -> list[ir.Value]:
 
 
 def _length(sequence: ir.Value | None) -> int:
+    added = 0
+    while step := producer(sequence, "Identity", "SequenceMap", "SequenceInsert", "SequenceErase"):
+        added += {"SequenceInsert": 1, "SequenceErase": -1}.get(step.op_type, 0)
+        sequence = step.inputs[0]
     node = sequence.producer() if sequence is not None else None
     match node and node.op_type:
         case "SequenceEmpty":
-            return 0
+            return added
         case "SequenceConstruct" if node:
-            return len(node.inputs)
-        case "Identity" | "SequenceMap" if node:
-            return _length(node.inputs[0])
-        case "SequenceInsert" | "SequenceErase" if node:
-            return _length(node.inputs[0]) + (1 if node.op_type == "SequenceInsert" else -1)
+            return added + len(node.inputs)
         case "SplitToSequence" if node and (count := _pieces(node)) is not None:
-            return count
+            return added + count
     raise Declined("the sequence's length is only known at run time")
 
 

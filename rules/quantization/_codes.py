@@ -46,13 +46,32 @@ class Codes:
 
 
 def codes_of(x: Expr) -> Codes:
-    held, offset = x.value.meta.get(_HELD, (None, 0))
-    if held is not None and held.graph is not None:
-        return Codes(x.op(held), offset)
-    codes = _find_codes(x)
-    if x.value.graph is x.op.node.graph:  # so that the next reader shares the work
-        x.value.meta[_HELD] = (codes.held.value, codes.offset)
-    return codes
+    """Each tensor that `x` is picked from is converted once, and before its readers."""
+    op, pending = x.op, [x.value]
+    found: dict[ir.Value | None, Codes] = {}
+    while pending:
+        value = pending.pop()
+        held, offset = value.meta.get(_HELD, (None, 0))
+        if value in found:
+            continue
+        if held is not None and held.graph is not None:
+            found[value] = Codes(op(held), offset)
+        elif missing := [v for v in _picked_from(value) if v is not None and v not in found]:
+            pending += [value, *reversed(missing)]
+        else:
+            codes = found[value] = _find_codes(op(value), found)
+            if value.graph is op.node.graph:  # so that the next reader shares the work
+                value.meta[_HELD] = (codes.held.value, codes.offset)
+    return found[x.value]
+
+
+def _picked_from(value: ir.Value) -> list[ir.Value | None]:
+    node = value.producer()
+    if node is None or constant(value) is not None:
+        return []
+    if producer(value, "Concat"):
+        return list(node.inputs)
+    return [node.inputs[0]] if is_selected(value) or producer(value, "Pad") else []
 
 
 def numbers(x: Expr) -> Expr:
@@ -87,19 +106,19 @@ def select_again(x: Expr, source: Expr) -> Expr:
     return result
 
 
-def _find_codes(x: Expr) -> Codes:
+def _find_codes(x: Expr, found: dict[ir.Value | None, Codes]) -> Codes:
     op, node = x.op, x.value.producer()
     if x.dtype == INT8 and stored(x.value) is not None and x.numpy().size >= _FEWEST_PACKED:
         return Codes(x)
     if (array := constant(x.value)) is not None:
         return packed(op, array) if x.dtype != INT32 else Codes(op.constant(array, FLOAT))
     if node is not None and is_selected(x.value):
-        source = codes_of(op(node.inputs[0]))
+        source = found[node.inputs[0]]
         return Codes(select_again(x, _as_float(source.held)), source.offset)
     if node is not None and producer(x.value, "Concat"):
-        return Codes(op.again(*(codes_of(op(part)).minus(0) for part in node.inputs), node=node)[0])
+        return Codes(op.again(*(found[part].minus(0) for part in node.inputs), node=node)[0])
     if node is not None and producer(x.value, "Pad"):
-        source, fill = codes_of(op(node.inputs[0])), [*node.inputs, None][2]
+        source, fill = found[node.inputs[0]], [*node.inputs, None][2]
         value = None if fill is None else numbers(op(fill))
         return Codes(op.again(source.minus(0), node.inputs[1], value, node=node)[0])
     if not producer(x.value, "QuantizeLinear"):

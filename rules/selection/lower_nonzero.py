@@ -54,5 +54,7 @@ def _this_and_later_twins(node: ir.Node) -> list[ir.Node]:
     """Exporters repeat NonZero for each use of a mask. Shared, the lengths are provably equal."""
     assert node.graph is not None and node.inputs[0] is not None
     twins = {user for user in node.inputs[0].consumers() if operator(user) == "NonZero"}
+    if len(twins) == 1:
+        return [node]
     ordered = [other for other in node.graph if other in twins]
     return ordered[ordered.index(node) :]

@@ -26,13 +26,13 @@ def is_one(size: Size) -> bool:
 
 def elements(x: Expr) -> Expr:
     """A tensor of low rank with the elements of `x`, in the same order."""
-    if not is_high(x.value):
-        return x
-    if (array := constant(x.value)) is not None:
-        return x.op.constant(array.ravel())
-    if (view := producer(x.value, *VIEWS)) is None:
-        raise Declined(f"{x.value.name!r} is not a reshaped tensor of rank {MAX_RANK} or less")
-    return elements(x.op(view.inputs[0]))
+    while is_high(x.value):
+        if (array := constant(x.value)) is not None:
+            return x.op.constant(array.ravel())
+        if (view := producer(x.value, *VIEWS)) is None:
+            raise Declined(f"{x.value.name!r} is not a reshaped tensor of rank {MAX_RANK} or less")
+        x = x.op(view.inputs[0])
+    return x
 
 
 def reshaped(x: Expr, sizes: Sequence[Size]) -> Expr:
