@@ -88,4 +88,4 @@ def test_logits_beside_a_mask_survive_on_an_engine():
 
 def test_a_range_that_an_input_can_leave_is_not_called_proved():
     ranges = onnxfix.apply(case("false-proof")[0], precision="fp16", verify="none").precision.ranges
-    assert ranges.proved == 0 < ranges.assumed
+    assert ranges.assumed and not ranges.proved

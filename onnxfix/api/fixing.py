@@ -113,6 +113,6 @@ def _undo_culprit(
     if converted and (verdict.failed == "precision" or judge(outcome.model) is None):
         return False  # the fault came with the conversion, after the rewrites
     # An original that fails too gives bisection no start, but the user's rules can still be tried.
-    return rewriter.bisect(outcome.rewrites, judge, failure.detail) or rewriter.undo_any_of(
-        _custom_rules(outcome), judge, failure.detail
-    )
+    if rewriter.bisect(outcome.rewrites, judge, failure.detail, verdict.failed != "build"):
+        return True
+    return rewriter.undo_any_of(_custom_rules(outcome), judge, failure.detail)

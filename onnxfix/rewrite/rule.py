@@ -68,6 +68,8 @@ class Rule:
     """`check` gives only a warning, even though the fault has a fix."""
     blocks_build: ClassVar[bool] = False
     """The fault stops the build. At a node, the target's limits say so instead."""
+    changes_arithmetic: ClassVar[bool] = True
+    """Without it, the rule is never blamed for a difference in results."""
     example: ClassVar[str] = ""
     """A model with the fault, in ONNX's text syntax. Without a header it has opset 17."""
     near_miss: ClassVar[str] = ""

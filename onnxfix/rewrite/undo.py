@@ -36,12 +36,16 @@ class Rewriter:
             except RuleFailed as failure:
                 self._undo(failure.rewrite, failure.reason)
 
-    def bisect(self, rewrites: Sequence[Rewrite], judge: Judge, reason: str) -> bool:
+    def bisect(
+        self, rewrites: Sequence[Rewrite], judge: Judge, reason: str, on_results: bool = True
+    ) -> bool:
         """Undo the first of `rewrites` after which `judge` objects, as it did after the last.
 
-        Returns False if it objects to the untouched model too, so that no rewrite is to blame.
+        Returns False if no rewrite is to blame: `judge` objects to the untouched model too, or it
+        judges results and starts to object at a rewrite that changes no arithmetic.
         """
-        if not rewrites or judge(self.run(0).model) is not None:
+        innocent = {rule.name for rule in self._rules if on_results and not rule.changes_arithmetic}
+        if all(r.rule in innocent for r in rewrites) or judge(self.run(0).model) is not None:
             return False
         good, bad = 0, len(rewrites)
         while bad - good > 1:
@@ -51,6 +55,8 @@ class Rewriter:
                 good = middle
             else:
                 bad, reason = middle, objection
+        if rewrites[bad - 1].rule in innocent:
+            return False
         self._undo(rewrites[bad - 1], reason)
         return True
 

@@ -17,6 +17,7 @@ class NameNodes(ModelRule):
 
     name = "name-nodes"
     stage = Stage.FINISH
+    changes_arithmetic = False
     example = "g (float[4] x) => (float[4] y) { [twin] h = Neg(x) [twin] e = Exp(h) y = Relu(e) }"
     near_miss = "g (float[4] x) => (float[4] y) { [negate] h = Neg(x) [rectify] y = Relu(h) }"
 

@@ -44,6 +44,7 @@ class NameOutputs(ModelRule):
 
     name = "name-outputs"
     stage = Stage.FINISH
+    changes_arithmetic = False
     example = (
         'g (float[4] x) => (float[4] "1045", float[4] mask) { "1045" = Neg(x) mask = Relu(x) }'
     )

@@ -14,6 +14,7 @@ class UniqueTensorNames(ModelRule):
 
     name = "unique-tensor-names"
     stage = Stage.PREPARE
+    changes_arithmetic = False
     example = "g (float[4] x) => (float[4] y) { h = Neg(x) h = Exp(h) y = Relu(h) }"
     near_miss = "g (float[4] x) => (float[4] y) { h = Neg(x) e = Exp(h) y = Relu(e) }"
 

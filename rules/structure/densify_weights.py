@@ -15,6 +15,7 @@ class DensifyWeights(ModelRule):
     name = "densify-weights"
     blocks_build = True
     stage = Stage.PREPARE
+    changes_arithmetic = False
     near_miss = "g (float[4] x) => (float[4] y) <float[4] w = {0, 0, 3, 0}> { y = Mul(x, w) }"
 
     def detect(self, context: Context) -> Iterator[Fault]:

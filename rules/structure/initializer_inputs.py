@@ -17,6 +17,7 @@ class InitializerInputs(ModelRule):
 
     name = "initializer-inputs"
     stage = Stage.PREPARE
+    changes_arithmetic = False
     example = "g (float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> { y = Mul(x, w) }"
     near_miss = "g (float[2] x, float[2] w) => (float[2] y) { y = Mul(x, w) }"
 

@@ -13,6 +13,7 @@ class RemoveDeadNodes(ModelRule):
 
     name = "remove-dead-nodes"
     stage = Stage.PREPARE
+    changes_arithmetic = False
     example = "g (float[2,2] x) => (float[2,2] y) { unused = Det(x) y = Relu(x) }"
     near_miss = "g (float[2,2] x, float[2] unused) => (float[2,2] y) { y = Relu(x) }"
 

@@ -13,6 +13,7 @@ class SortNodes(ModelRule):
 
     name = "sort-nodes"
     stage = Stage.PREPARE
+    changes_arithmetic = False
     example = "g (float[4] x) => (float[4] y) { y = Relu(h) h = Neg(x) }"
     near_miss = "g (float[4] x) => (float[4] y) { h = Neg(x) y = Relu(h) }"
 

@@ -14,6 +14,7 @@ class StaleValueInfo(ModelRule):
 
     name = "stale-value-info"
     stage = Stage.PREPARE
+    changes_arithmetic = False
     example = "g (float[N,4] x) => (float[N,4] y) <float[1,8] h> { h = Neg(x) y = Relu(h) }"
     near_miss = "g (float[N,4] x) => (float[N,4] y) <float[N,4] h> { h = Neg(x) y = Relu(h) }"
 

@@ -5,6 +5,10 @@ import textwrap
 import pytest
 
 import onnxfix
+from onnxfix.api.rewriting import make_rewriter
+from onnxfix.graph.load import load
+from onnxfix.settings import Settings
+from onnxfix.targets import parse_target
 from tests.support import assert_same, draw, fired, operators, parse, run
 
 MODEL = parse("""
@@ -102,3 +106,18 @@ def test_simplify_is_a_verified_rule_that_settles():
     assert {"simplify", "safe-elu"} <= fired(result)
     assert "Cast" not in operators(result.proto)
     assert not onnxfix.apply(result.proto, simplify=True, verify="none").changes
+
+
+@pytest.mark.parametrize("activation", ["Relu", "Elu"])
+@pytest.mark.parametrize(("on_results", "blamed"), [(True, []), (False, ["name-outputs"])])
+def test_a_rule_that_changes_no_arithmetic_is_not_blamed_for_results(
+    write, activation, on_results, blamed
+):
+    path = write(f'g (float[4] x) => (float[4] "17") {{ [a] "17" = {activation}(x) }}')
+    rewriter = make_rewriter(path, load(path), Settings(), parse_target("rtx"))
+
+    def unlucky(model):
+        return "it differs" if model.graph.outputs[0].name != "17" else None
+
+    rewriter.bisect(rewriter.run().rewrites, unlucky, "it differs", on_results)
+    assert [item.rule for item in rewriter.undone] == blamed

@@ -25,6 +25,8 @@ class ReferenceWorker:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # In file order, a tensor is freed once it has been measured, and not at the end of the run.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        # It would share a buffer between axes named "?", whatever their sizes.
+        options.enable_mem_reuse = False
         # Without this, uint8 x int8 kernels saturate on processors that lack VNNI.
         options.add_session_config_entry("session.x64quantprecision", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
