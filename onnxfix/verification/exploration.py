@@ -78,9 +78,10 @@ class Exploration:
         candidates = self._towards(missed, coverage, varier) if varier else iter(())
         for variation in islice(candidates, _MOST_TRIES_FOR_BRANCHES):
             outputs = self._run(session, variation)
-            if new := [b for b in missed if outputs is not None and b in coverage.taken(outputs)]:
+            taken = set() if outputs is None else coverage.taken(outputs)
+            if new := [branch for branch in missed if branch in taken]:
                 self._for_branches.append(variation)
-                missed[:] = (branch for branch in missed if branch not in new)
+                missed[:] = (branch for branch in missed if branch not in taken)
                 resized += new if variation.is_resized else []
         session.discard()
         self._name("These never ran, so they were not compared", missed)
