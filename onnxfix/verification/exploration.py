@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfix.verification.branch_coverage import Branch, BranchCoverage
 from onnxfix.verification.child import WorkerError
-from onnxfix.verification.compare import Tensors
+from onnxfix.verification.compare import Tensors, uninformative_outputs
 from onnxfix.verification.dependence import data_outputs, is_saturated, responsiveness
 from onnxfix.verification.reference import Session
 from onnxfix.verification.samples import Feeds
@@ -97,11 +97,13 @@ class Exploration:
         names = data_outputs(self._model, self._base.expected)
         if any(self._most_telling(name)[0] < 2 for name in names):
             self._keep(session, varier.far_scales())
+        blank = uninformative_outputs(list(self._expected))
         for name in names:
             response, variation = self._most_telling(name)
+            shown = [*self.promoted, *([] if name in blank else self.variations[:typical])]
             if not response:
                 self.unresponsive.append(name)
-            elif variation and variation not in (*self.variations[:typical], *self.promoted):
+            elif variation and variation not in shown:
                 self.promoted.append(variation)
         self.variations = [v for v in self.variations if v not in self.promoted]
 

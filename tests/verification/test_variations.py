@@ -147,3 +147,8 @@ class Sloppy(NodeRule):
 """)
     result = onnxfix.apply(model("float[N,T] x", "y = Abs(x)"), rule=tmp_path / "mine.py")
     assert [undone.rule for undone in result.undone] == ["sloppy"]
+
+
+def test_an_output_that_is_nan_on_the_samples_is_compared_where_it_is_not():
+    partial = model("float[3] x", "y = Acosh(x)")
+    assert verify(partial, partial).level == "reference"
