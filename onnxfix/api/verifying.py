@@ -23,9 +23,7 @@ def verify(original: ModelSource, candidate: ModelSource, **options: Unpack[Opti
     choice = choose_target(settings)
     with on_disk(original) as original_path, on_disk(candidate) as candidate_path:
         model, subject = load(original_path), Subject(candidate_path, load(candidate_path))
-        with open_verifier(
-            original_path, model, settings, choice.target, is_foreign=True
-        ) as verifier:
+        with open_verifier(original_path, model, settings, choice.target, subject) as verifier:
             verification = verifier.verify(subject, exact=False).verification
     proved = verification.level != "none" and not falls_short(verification, settings)
     return replace(

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 
 import onnx_ir as ir
@@ -30,8 +30,8 @@ SessionOpener = Callable[..., Session]
 class Baseline:
     """`unavailable` says why there is none, if the original cannot be run.
 
-    Every level compares the `samples`. The `variations` are compared on the CPU, in FP32, and are
-    made only when it `explores`.
+    Every level compares the `samples`. The `variations` are compared only on the CPU. They are made
+    if any models are `explored`, and take the branches of each.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Baseline:
         original: Subject,
         settings: Settings,
         open_session: SessionOpener,
-        explores: bool = False,
+        explored: Sequence[Subject] = (),
     ) -> None:
         self.original, self._open_session = original, open_session
         self.requested = requested_shapes(original.model, settings)
@@ -64,7 +64,7 @@ class Baseline:
             )
         announce("running the original")
         try:
-            self._run_original(explores)
+            self._run_original(explored)
         except WorkerError as error:
             self.unavailable = f"the original cannot be run on the CPU: {error}"
             self.expected = []
@@ -126,7 +126,7 @@ class Baseline:
     def _meter(self, subject: Subject, variations: list[Variation]) -> NoiseMeter:
         return NoiseMeter(partial(self.open, subject), *self._all(variations), len(self.samples))
 
-    def _run_original(self, explores: bool) -> None:
+    def _run_original(self, explored: Sequence[Subject]) -> None:
         session, model = self.open(self.original), self.original.model
         self.dropped_outputs = session.dropped_outputs
         if session.fallback:
@@ -139,18 +139,20 @@ class Baseline:
             except WorkerError as error:
                 raise InputError(f"the original fails on sample {number}: {error}") from None
         style = self._add_generated(session, model) if not self.samples or self.requested else None
-        if explores:
-            self._explore(session, None if self.real_count else style)
+        if explored:
+            self._explore(session, explored, None if self.real_count else style)
         session.discard()
 
-    def _explore(self, session: Session, style: Style | None) -> None:
+    def _explore(self, session: Session, explored: Sequence[Subject], style: Style | None) -> None:
         """Only generated samples, which have a `style`, are varied."""
         model = self.original.model
         found = Exploration(model, self.samples, self.expected, self._slowest)
         varier = style and partial(Varier, model, style=style, may_resize=not self.requested)
         if varier:
             found.choose_base(session, varier)
-        found.cover_branches(partial(self.open, self.original), varier)
+        for subject in explored:
+            if all(value.name in self.samples[0] for value in runtime_inputs(subject.model)):
+                found.cover_branches(subject.model, partial(self.open, subject), varier)
         if varier:
             found.vary(session, varier)
         # The last sample has the shapes that the engine is tuned for.

@@ -61,9 +61,11 @@ class Exploration:
                 self.promoted.append(quiet)
                 break
 
-    def cover_branches(self, open_session: Callable[..., Session], varier: VarierOf | None) -> None:
+    def cover_branches(
+        self, model: ir.Model, open_session: Callable[..., Session], varier: VarierOf | None
+    ) -> None:
         """Look for inputs that take the branches which the samples miss, and name the rest."""
-        coverage = BranchCoverage(self._model)
+        coverage = BranchCoverage(model)
         if not coverage.branches:
             return
         try:
@@ -72,19 +74,24 @@ class Exploration:
         except WorkerError:
             self.notes.append("It is not known which branches of the model's Ifs ran.")
             return
-        self._thresholds = [t for t in coverage.conditions(coverage.branches)[0] if t > 2]
+        self._thresholds += [t for t in coverage.conditions(coverage.branches)[0] if t > 2]
         missed = [branch for branch in coverage.branches if branch not in taken]
         resized: list[Branch] = []
+        when_empty: set[Branch] = set()
         candidates = self._towards(missed, coverage, varier) if varier else iter(())
         for variation in islice(candidates, _MOST_TRIES_FOR_BRANCHES):
             outputs = self._run(session, variation)
             taken = set() if outputs is None else coverage.taken(outputs)
-            if new := [branch for branch in missed if branch in taken]:
+            if variation.is_empty:  # it has nothing to compute, so the search goes on
+                when_empty |= taken
+            elif new := [branch for branch in missed if branch in taken]:
                 self._for_branches.append(variation)
                 missed[:] = (branch for branch in missed if branch not in taken)
                 resized += new if variation.is_resized else []
         session.discard()
-        self._name("These never ran, so they were not compared", missed)
+        never = [branch for branch in missed if branch not in when_empty]
+        self._name("These never ran, so they were not compared", never)
+        self._name("These ran only on an empty input", [b for b in missed if b in when_empty])
         self._name("These ran only on the CPU, at sizes outside the engine's profile", resized)
 
     def vary(self, session: Session, varier_of: VarierOf) -> None:
@@ -101,7 +108,7 @@ class Exploration:
         for name in names:
             response, variation = self._most_telling(name)
             shown = [*self.promoted, *([] if name in blank else self.variations[:typical])]
-            if not response:
+            if response == 0:
                 self.unresponsive.append(name)
             elif variation and variation not in shown:
                 self.promoted.append(variation)
@@ -152,15 +159,18 @@ class Exploration:
         return outputs if all(is_usual) else None
 
     def _most_telling(self, name: str) -> tuple[int, Variation | None]:
-        """How well an output responds, and the first variation to show that if no sample does."""
+        """How well an output responds, and the first variation to show that if no sample does.
+
+        It is -1 if no other input of the same shapes ran.
+        """
         first, shapes = self._base.expected[name], _shapes(self._base.feeds)
         options: list[tuple[Feeds, Tensors, Variation | None]] = [
             *((f, e, None) for f, e in zip(self._samples, self._expected, strict=True)),
             *((v.feeds, v.expected, v) for v in self.variations),
         ]
-        best: tuple[int, Variation | None] = (0, None)
+        best: tuple[int, Variation | None] = (-1, None)
         for feeds, outputs, variation in options:
-            if best[0] < 2 and _shapes(feeds) == shapes:
+            if best[0] < 2 and feeds is not self._base.feeds and _shapes(feeds) == shapes:
                 found = responsiveness(first, outputs.get(name))
                 best = (found, variation) if found > best[0] else best
         return best

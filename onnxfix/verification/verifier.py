@@ -55,13 +55,13 @@ class Verifier:
         scratch: Scratch,
         cpu: Child,
         trt: TensorRT,
-        is_foreign: bool = False,
+        foreign: Subject | None = None,
     ) -> None:
-        """A foreign candidate is one that onnxfix did not make. --tolerance applies to it."""
+        """`foreign` is the candidate, if onnxfix did not make it. --tolerance applies to it."""
         self.original, self.settings, self.target = original, settings, target
         self.scratch, self.trt, self._cpu = scratch, trt, cpu
-        self._is_foreign = is_foreign
-        self._float_tolerance = (settings.tolerance if is_foreign else None) or EXACT
+        self._foreign = foreign
+        self._float_tolerance = (settings.tolerance if foreign else None) or EXACT
         self._last: Trial | None = None
         self.allows_tf32 = True
         self.tolerates: Callable[[Lapse], bool] = lambda lapse: False
@@ -75,11 +75,13 @@ class Verifier:
 
     @cached_property
     def baseline(self) -> Baseline:
-        return Baseline(self.original, self.settings, self.open_session, explores=True)
+        explored = [self.original, *filter(None, [self._foreign])]
+        return Baseline(self.original, self.settings, self.open_session, explored)
 
     @cached_property
     def _comparison(self) -> CpuComparison:
-        return CpuComparison(self.baseline, lambda lapse: self.tolerates(lapse), self._is_foreign)
+        is_foreign = self._foreign is not None
+        return CpuComparison(self.baseline, lambda lapse: self.tolerates(lapse), is_foreign)
 
     @cached_property
     def profile(self) -> Profile:
@@ -249,7 +251,7 @@ class Verifier:
 
 @contextmanager
 def open_verifier(
-    path: Path, model: ir.Model, settings: Settings, target: Target, is_foreign: bool = False
+    path: Path, model: ir.Model, settings: Settings, target: Target, foreign: Subject | None = None
 ) -> Iterator[Verifier]:
     """`model` is `path`, loaded. It must not be changed while the verifier is open."""
     with (
@@ -261,4 +263,4 @@ def open_verifier(
         if settings.verify != "reference":
             builder.start()
         trt = TensorRT.for_target(builder, settings, target)
-        yield Verifier(Subject(path, model), settings, target, scratch, cpu, trt, is_foreign)
+        yield Verifier(Subject(path, model), settings, target, scratch, cpu, trt, foreign)

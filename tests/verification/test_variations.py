@@ -152,3 +152,8 @@ class Sloppy(NodeRule):
 def test_an_output_that_is_nan_on_the_samples_is_compared_where_it_is_not():
     partial = model("float[3] x", "y = Acosh(x)")
     assert verify(partial, partial).level == "reference"
+
+
+def test_a_branch_that_only_the_candidate_has_is_taken():
+    gated = "m = ReduceMin<keepdims=0>(x) c = Greater(m, big) " + IF.format("Neg")
+    assert verify(model("float[N] x", "y = Abs(x)"), model("float[N] x", gated)).failure
