@@ -4,7 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limit import MISSING_OPERATOR
 
-from .._positions import along, iota
+from .._positions import along, at_least, iota
 from ._arrays import remainder
 
 
@@ -33,5 +33,5 @@ class LowerTensorScatter(Lowering):
         if starts is not None:
             positions += along(starts, 0, cache.rank)
         if attribute(node, "mode") == "circular":
-            positions = remainder(positions, cache.dim(axis))
+            positions = remainder(positions, at_least(cache.dim(axis), 1))
         return op.ScatterElements(cache, op.Expand(positions, op.Shape(update)), update, axis=axis)

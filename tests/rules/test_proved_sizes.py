@@ -121,6 +121,7 @@ EMPTY_INPUTS = {
     "lower-max-roi-pool": {"x": (1, 2, 0, 0)},
     "lower-roi-align": {"x": (1, 0, 8, 8)},
     "lower-space-to-depth": {"x": (2, 2, 0, 6)},
+    "lower-tensor-scatter": {"cache": (2, 2, 0, 3), "update": (2, 2, 0, 3)},
     "order-nms": {"boxes": (2, 20, 4), "scores": (2, 0, 20)},
 }
 
