@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxfix
-from tests.support import assert_same, error, rewrite, run
+from tests.support import ENGINE, assert_same, error, rewrite, run, run_engine
 from tests.test_cases import FOLDER, case
 
 # The options under which a rule might take something for granted.
@@ -78,6 +78,21 @@ def test_a_model_that_tf32_alone_ruins_is_built_without_it(tmp_path):
         result = onnxfix.apply(model, tmp_path / "out.onnx", precision="fp16", verify=level)
         assert "--noTF32" in result.next_command
         assert any("TF32 alone" in note for note in result.verification.notes)
+
+
+@pytest.mark.gpu("8.5")
+def test_logits_beside_a_mask_survive_on_an_engine():
+    model, feeds = case("masked-logits-fp16")
+    result = onnxfix.apply(model, precision="fp16", verify="reference", **ENGINE)
+    (want,), (got,) = run(model, feeds), run_engine(result.proto, feeds)
+    assert error(want[:, :3], got[:, :3]) < 0.01
+
+
+@pytest.mark.gpu("8.5")
+@pytest.mark.xfail(reason="some builds of TensorRT 8.5 store -1e9 as -65504", raises=AssertionError)
+def test_a_mask_in_an_output_survives_on_an_engine():
+    result = onnxfix.apply(case("masked-logits-fp16")[0], precision="fp16", verify="run", **ENGINE)
+    assert result.verification.level == "run"
 
 
 def test_a_range_that_an_input_can_leave_is_not_called_proved():
