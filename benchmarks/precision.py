@@ -19,6 +19,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,22 +27,23 @@ import onnx_ir as ir
 
 import onnxfix
 from onnxfix.graph import walk
-from onnxfix.graph.load import load
-from onnxfix.graph.save import save
-from onnxfix.precision.convert import convert
+from onnxfix.graph.io.load import load
+from onnxfix.graph.io.save import save
 from onnxfix.precision.operators import data_inputs, has_narrow_form
 from onnxfix.precision.plan import Plan
+from onnxfix.precision.retyping import retype
 from onnxfix.precision.scaling import Shifts
+from onnxfix.runtime.inputs.profile import profile_of_samples
+from onnxfix.runtime.inputs.samples import Tensors
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.runtime import open_runtime
+from onnxfix.runtime.tensorrt.client import open_tensorrt
+from onnxfix.runtime.tensorrt.failures import EngineFailure
+from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.settings import Settings
 from onnxfix.targets import parse_target
-from onnxfix.verification import tensorrt
 from onnxfix.verification.audit import Audit
-from onnxfix.verification.child import WorkerError, borrow
-from onnxfix.verification.compare import Tensors, differences, worst
-from onnxfix.verification.plan import plan_build
-from onnxfix.verification.profile import profile_of_samples
-from onnxfix.verification.reference import Subject
-from onnxfix.verification.verifier import open_verifier
+from onnxfix.verification.compare import differences, worst
 
 TARGET = "rtx"
 RUNS = 3
@@ -119,7 +121,7 @@ def write_plain_fp16(source: Path, output: Path) -> None:
         node for node in walk(model.graph) if has_narrow_form(node, half, parse_target(TARGET))
     )
     plan = Plan(half, {node: Shifts(dict.fromkeys(data_inputs(node), 0)) for node in nodes}, {})
-    save(convert(model, plan, {})[0], output)
+    save(retype(model, plan, {})[0], output)
 
 
 def unseen_batch(folder: Path) -> Tensors:
@@ -136,22 +138,20 @@ def unseen_batch(folder: Path) -> Tensors:
     }
 
 
-def simulated(source: Path, path: Path, feeds: Tensors) -> tuple[list[np.ndarray], str]:
+def simulated(path: Path, feeds: Tensors) -> tuple[list[np.ndarray], str]:
     """The outputs on the CPU, and the first damaged tensor."""
-    settings = Settings(verify="reference")
-    with open_verifier(source, load(source), settings, parse_target(TARGET)) as verifier:
-        subject, audit = Subject(path, load(path)), Audit()
-        outputs = audit.record(verifier.open_session(subject, edit=audit.instrument).run(feeds))
-        troubles = audit.troubles(lambda edit: verifier.open_session(subject, edit=edit), [feeds])
+    with open_runtime(Settings(), parse_target(TARGET)) as runtime:
+        subject, audit = ModelFile(path, load(path)), Audit()
+        open_session = partial(runtime.session, subject)
+        outputs = audit.record(open_session(edit=audit.instrument).run(feeds))
+        ruined_tensors = audit.ruined_tensors(open_session, [feeds])
     results = [outputs[value.name] for value in subject.model.graph.outputs]
-    return results, f"`{troubles[0].node}` {troubles[0].kind}" if troubles else ""
+    return results, f"`{ruined_tensors[0].node}` {ruined_tensors[0].harm}" if ruined_tensors else ""
 
 
 def exact(source: Path, feeds: Tensors) -> list[np.ndarray]:
-    with open_verifier(
-        source, load(source), Settings(verify="reference"), parse_target(TARGET)
-    ) as v:
-        return list(v.open_session(v.original).run(feeds).values())
+    with open_runtime(Settings(), parse_target(TARGET)) as runtime:
+        return list(runtime.session(ModelFile(source, load(source))).run(feeds).values())
 
 
 def error(expected: list[np.ndarray], actual: list[np.ndarray]) -> str:
@@ -170,23 +170,21 @@ def engines(folder: Path, name: str, batch: int) -> Iterator[str]:
     small = unseen_batch(samples_of(folder, name, "unseen"))
     feeds = {key: np.resize(array, (batch, *array.shape[1:])) for key, array in small.items()}
     with ExitStack() as stack, ThreadPoolExecutor(2 * len(paths) + 1) as pool:
-        workers = {
-            v: tensorrt.TensorRT(stack.enter_context(borrow(tensorrt.WORKER)), 300) for v in paths
-        }
+        workers = {v: stack.enter_context(open_tensorrt(Settings(timeout=300))) for v in paths}
 
         def build_and_run(variant: str) -> list[np.ndarray] | None:
-            plan = plan_build(load(paths[variant]), profile_of_samples([feeds]), tf32=False)
-            workers[variant].start_build(paths[variant], plan)
+            file = ModelFile(paths[variant], load(paths[variant]))
+            plan = plan_build(file.model, profile_of_samples([feeds]), tf32=False)
             try:
-                workers[variant].finish_build()
+                workers[variant].build(file, plan)
                 outputs = workers[variant].run(feeds)
-            except WorkerError as failure:
+            except EngineFailure as failure:
                 print(f"{variant}: {failure}", file=sys.stderr)
                 return None
-            return [outputs[value.name] for value in load(paths[variant]).graph.outputs]
+            return [outputs[value.name] for value in file.model.graph.outputs]
 
         expected = pool.submit(exact, source, small).result
-        simulations = {v: pool.submit(simulated, source, path, small) for v, path in paths.items()}
+        simulations = {v: pool.submit(simulated, path, small) for v, path in paths.items()}
         results = dict(zip(paths, pool.map(build_and_run, paths), strict=True))
         predictions = {variant: future.result() for variant, future in simulations.items()}
         built = [variant for variant in paths if results[variant] is not None]
@@ -197,9 +195,9 @@ def engines(folder: Path, name: str, batch: int) -> Iterator[str]:
     yield "| Variant | Time | Engine error | Simulated error | First damaged tensor |"
     for variant in built:
         milliseconds = statistics.median(turn[variant] for turn in turns)
-        outputs, trouble = predictions[variant]
+        outputs, ruined = predictions[variant]
         errors = f"{error(expected(), results[variant])} | {error(expected(), outputs)}"
-        yield f"| {variant} | {milliseconds:.2f} ms | {errors} | {trouble} |"
+        yield f"| {variant} | {milliseconds:.2f} ms | {errors} | {ruined} |"
     yield from (f"| {variant} | does not run | | | |" for variant in paths if variant not in built)
 
 

@@ -10,15 +10,17 @@ import numpy as np
 import onnx
 
 import onnxfix
-from onnxfix.graph.load import load
-from onnxfix.graph.save import save
+from onnxfix.graph.io.load import load
+from onnxfix.graph.io.save import save
 from onnxfix.rewrite.examples import parse_example
-from onnxfix.verification import tensorrt
-from onnxfix.verification.child import borrow
-from onnxfix.verification.compare import Tensors, difference
-from onnxfix.verification.plan import plan_build
-from onnxfix.verification.profile import profile_of_samples
-from onnxfix.verification.rounding import widen
+from onnxfix.runtime.inputs.profile import profile_of_samples
+from onnxfix.runtime.inputs.samples import Tensors
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.simulation.rounding import widen
+from onnxfix.runtime.tensorrt.client import TensorRT, open_tensorrt
+from onnxfix.runtime.tensorrt.plan import plan_build
+from onnxfix.settings import Settings
+from onnxfix.verification.compare import difference
 
 LAYER_NORM = """
     m = ReduceMean<axes=[AXIS]>(x) d = Sub(x, m) q = Mul(d, d) v = ReduceMean<axes=[AXIS]>(q)
@@ -66,9 +68,9 @@ def make_model(body: str, shape: tuple[int, ...]) -> onnx.ModelProto:
     return model
 
 
-def measure(builder: tensorrt.TensorRT, path: Path, feeds: Tensors) -> tuple[np.ndarray, float]:
-    builder.start_build(path, plan_build(load(path), profile_of_samples([feeds]), tf32=False))
-    assert builder.finish_build()["built"]
+def measure(builder: TensorRT, path: Path, feeds: Tensors) -> tuple[np.ndarray, float]:
+    file = ModelFile(path, load(path))
+    builder.build(file, plan_build(file.model, profile_of_samples([feeds]), tf32=False))
     return builder.run(feeds)["y"], builder.milliseconds(feeds, seconds=0.3)
 
 
@@ -82,9 +84,8 @@ def in_fp32(path: Path) -> Path:
 def main() -> None:
     import onnxruntime
 
-    with tempfile.TemporaryDirectory() as folder, borrow(tensorrt.WORKER) as child:
-        builder = tensorrt.TensorRT(child, timeout=300)
-        found = builder.installation()
+    with tempfile.TemporaryDirectory() as folder, open_tensorrt(Settings()) as builder:
+        found = builder.installation
         if found.cannot_run:
             raise SystemExit(found.cannot_run)
         print(f"{found} on {found.gpu}\n")

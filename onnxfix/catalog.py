@@ -5,7 +5,7 @@ import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
 
-_PACKAGE = "onnxfix_rules"
+PACKAGE = "onnxfix_rules"
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Entry:
 
 
 def rule_modules() -> dict[str, Path]:
-    """Each rule file by import name. Files that start with an underscore are shared helpers."""
-    spec = importlib.util.find_spec(_PACKAGE)
+    """Each rule file by import name. Helpers start with an underscore, or their folder does."""
+    spec = importlib.util.find_spec(PACKAGE)
     assert spec is not None and spec.origin is not None
-    files = sorted(Path(spec.origin).parent.glob("*/[!_]*.py"))
-    return {f"{_PACKAGE}.{file.parent.name}.{file.stem}": file for file in files}
+    files = sorted(Path(spec.origin).parent.glob("[!_]*/[!_]*.py"))
+    return {f"{PACKAGE}.{file.parent.name}.{file.stem}": file for file in files}
 
 
 def entries() -> list[Entry]:

@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxfix.errors import InputError
-from onnxfix.settings import parse_options
-
-_PATH_OPTIONS = ("inputs", "rule", "plugin_lib", "tensorrt_python")
-_RUNS_CODE = ("rule", "plugin_lib", "tensorrt_python")
+from onnxfix.settings import OPTIONS, parse_options
 
 
 def options_for(model: Path, config: Path | None = None) -> dict[str, Any]:
@@ -26,7 +23,7 @@ def options_for(model: Path, config: Path | None = None) -> dict[str, Any]:
         raise InputError(f"{path}: {error}") from None
     # A config file that came with a downloaded model must not get to run code.
     trusted = config is not None or Path.cwd().resolve().is_relative_to(path.parent.resolve())
-    if not trusted and (named := [name for name in _RUNS_CODE if options.get(name)]):
+    if not trusted and (named := [n for n in OPTIONS if OPTIONS[n].runs_code and options.get(n)]):
         raise InputError(
             f"{path} sets {named[0].replace('_', '-')}, which runs code, and is not above the "
             "current folder: pass it with --config to trust it, or use --no-config"
@@ -79,7 +76,7 @@ def _resolve(table: Mapping[str, Any], folder: Path, model: Path) -> dict[str, A
 
 def _parse(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     options = parse_options({key.replace("-", "_"): value for key, value in table.items()})
-    for name in (name for name in _PATH_OPTIONS if name in options):
+    for name in (name for name in options if OPTIONS[name].kind.word is Path):
         paths = options[name]
         if isinstance(paths, Path):
             options[name] = folder / paths if len(paths.parts) > 1 else paths

@@ -9,12 +9,13 @@ import onnx
 import onnxruntime as ort
 
 import onnxfix
-from onnxfix.graph.load import load
+from onnxfix.graph.io.load import load
 from onnxfix.rewrite.examples import parse_example as parse
-from onnxfix.verification import tensorrt
-from onnxfix.verification.child import WorkerDied, borrow
-from onnxfix.verification.plan import plan_build
-from onnxfix.verification.profile import profile_of_samples
+from onnxfix.runtime.inputs.profile import profile_of_samples
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.tensorrt.client import open_tensorrt
+from onnxfix.runtime.tensorrt.plan import plan_build
+from onnxfix.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models"
@@ -107,32 +108,33 @@ def operators(model):
     return found
 
 
-def _build(builder, model, feeds, **changes):
+def builder():
+    """The TensorRT that the test is to use."""
+    return open_tensorrt(Settings(tensorrt_python=ENGINE.get("tensorrt_python"), timeout=600))
+
+
+def _build(tensorrt, model, feeds, **changes):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
         path.write_bytes(model.SerializeToString())
-        plan = plan_build(load(path), profile_of_samples([feeds]), tf32=False)
-        builder.start_build(path, replace(plan, **changes))
-        return builder.finish_build()
+        file = ModelFile(path, load(path))
+        plan = plan_build(file.model, profile_of_samples([feeds]), tf32=False)
+        tensorrt.start_build(file, replace(plan, **changes))
+        return tensorrt.finish_build().failure
 
 
 def build_failure(model, feeds=None):
     """What the real builder says against the model; None if it builds."""
-    with borrow(tensorrt.WORKER) as child:
-        try:
-            reply = _build(tensorrt.TensorRT(child, 120), model, feeds or draw(model))
-        except WorkerDied as death:
-            return str(death)
-    return None if reply["built"] else str(reply)
+    with open_tensorrt(Settings(timeout=120)) as tensorrt:
+        failure = _build(tensorrt, model, feeds or draw(model))
+    return failure and f"{failure} ({failure.said})"
 
 
 def run_engine(model, feeds, **plan):
     """The outputs of a real engine, in ONNX's order. Mark the test `gpu`."""
-    with borrow(tensorrt.WORKER, ENGINE.get("tensorrt_python")) as child:
-        builder = tensorrt.TensorRT(child, 600)
-        reply = _build(builder, model, feeds, **plan)
-        assert reply["built"], reply
-        outputs = builder.run(feeds)
+    with builder() as tensorrt:
+        assert _build(tensorrt, model, feeds, **plan) is None
+        outputs = tensorrt.run(feeds)
     for value in model.graph.output:
         if lacks_int64() and value.type.tensor_type.elem_type == onnx.TensorProto.INT64:
             outputs[value.name] = outputs[value.name].astype(np.int64)
@@ -145,5 +147,5 @@ def lacks_int64():
 
 
 def installation():
-    with borrow(tensorrt.WORKER, ENGINE.get("tensorrt_python")) as child:
-        return tensorrt.TensorRT(child, 120).installation()
+    with builder() as tensorrt:
+        return tensorrt.installation

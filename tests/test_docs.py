@@ -4,6 +4,7 @@ import runpy
 import pytest
 
 from onnxfix.catalog import entries
+from onnxfix.settings import OPTIONS
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -14,10 +15,14 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", ["rules", "limits"])
-def test_a_generated_page_is_current(page):
-    reference = runpy.run_path(str(ROOT / "docs" / f"generate_{page}.py"))["reference"]
-    assert (ROOT / "docs" / f"{page}.md").read_text("utf-8") == reference()
+def test_what_is_generated_is_current():
+    generated = runpy.run_path(str(ROOT / "tools" / "generate.py"))["generated"]()
+    assert not [path for path, content in generated.items() if path.read_text("utf-8") != content]
+
+
+def test_every_option_is_in_the_manual():
+    text = (ROOT / "docs" / "usage.md").read_text("utf-8")
+    assert not [name for name in OPTIONS if not re.search(f"`--{name.replace('_', '-')}[` ]", text)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

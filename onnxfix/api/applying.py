@@ -16,16 +16,17 @@ from onnxfix.api.sources import ModelSource, on_disk, source_name
 from onnxfix.api.verifying import falls_short
 from onnxfix.errors import InputError
 from onnxfix.files import prepare_destination
-from onnxfix.graph.load import external_files, is_text, load
-from onnxfix.graph.publish import Sources, publish, sources_of
-from onnxfix.graph.save import MAX_INLINE_BYTES, large_bytes
-from onnxfix.graph.serialize import to_proto
-from onnxfix.graph.stamp import recorded_renames
+from onnxfix.graph.io.load import external_files, is_text, load
+from onnxfix.graph.io.publish import Sources, publish, sources_of
+from onnxfix.graph.io.save import MAX_INLINE_BYTES, large_bytes
+from onnxfix.graph.io.stamp import recorded_renames
+from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.progress import announce
 from onnxfix.results import Result
-from onnxfix.rewrite.engine import Outcome
+from onnxfix.rewrite.runner import Outcome
+from onnxfix.runtime.tensorrt.detection import choose_target
 from onnxfix.settings import Options, PathLike, make_settings
-from onnxfix.verification.detection import choose_target
+from onnxfix.targets.capabilities import BFLOAT16_ADVICE, NO_BFLOAT16
 
 
 @quietly()
@@ -49,8 +50,8 @@ def apply(
     destination = outputs[0].path if outputs else None
     choice = choose_target(settings)
     target = choice.target
-    if settings.precision == "bf16" and target.includes("8.5-8.6"):
-        raise InputError(f"{target} has no BF16: choose --precision fp16, or a target from 10 on")
+    if settings.precision == "bf16" and target.includes(NO_BFLOAT16):
+        raise InputError(f"{target} has no BF16: {BFLOAT16_ADVICE}")
     result = choice.result("apply", source_name(model))
     with on_disk(model) as path:
         announce("loading")

@@ -6,11 +6,11 @@ from typing import Unpack
 from onnxfix.api.quiet import quietly
 from onnxfix.api.rewriting import changes_in, has_errors, invalid_onnx, make_rewriter
 from onnxfix.api.sources import ModelSource, on_disk, source_name
-from onnxfix.graph.load import load
+from onnxfix.graph.io.load import load
 from onnxfix.precision.hazards import hazards
 from onnxfix.results import Result
+from onnxfix.runtime.tensorrt.detection import choose_target
 from onnxfix.settings import Options, make_settings
-from onnxfix.verification.detection import choose_target
 
 
 @quietly()

@@ -13,22 +13,26 @@ from onnxfix.api.own_command import SHAPE_OPTIONS, onnxfix_command
 from onnxfix.api.quiet import quietly
 from onnxfix.api.shell import operand
 from onnxfix.api.sources import ModelSource, on_disk, source_name
-from onnxfix.diagnosis.against import on_same_inputs
-from onnxfix.diagnosis.bench import Bench, open_bench
-from onnxfix.diagnosis.case import Case, Fault
+from onnxfix.diagnosis.conclusion import Conclusion, Culprit
+from onnxfix.diagnosis.models.comparison import on_same_inputs
 from onnxfix.diagnosis.procedure import diagnose_model, diagnose_pair
 from onnxfix.diagnosis.repro import companions, write_repro
+from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.errors import InputError
 from onnxfix.files import prepare_destination
 from onnxfix.formats import MODEL_SUFFIXES
-from onnxfix.graph.publish import Sources, sources_of
+from onnxfix.graph.io.load import load
+from onnxfix.graph.io.publish import Sources, sources_of
 from onnxfix.results import Result
 from onnxfix.results.diagnosis import Diagnosis, Repro
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.runtime import Runtime, open_runtime
+from onnxfix.runtime.tensorrt.detection import choose_target
+from onnxfix.runtime.tensorrt.plan import plan_build
+from onnxfix.runtime.worker import WorkerError
 from onnxfix.settings import Options, PathLike, make_settings
-from onnxfix.verification.child import WorkerError
 from onnxfix.verification.compare import uninformative_outputs
-from onnxfix.verification.detection import choose_target
-from onnxfix.verification.plan import plan_build
+from onnxfix.verification.original.baseline import Baseline
 from onnxfix.version import __version__
 
 
@@ -60,26 +64,26 @@ def diagnose(
     with (
         on_disk(model) as path,
         nullcontext() if against is None else on_disk(against) as other,
-        open_bench(settings, choice.target) as bench,
+        open_runtime(settings, choice.target) as runtime,
     ):
         sources = sources_of(path, other or path) if destination else {}
-        case = _examine(bench, path, other)
-        builds, written = bench.engine.builds, None
-        if (fault := case.fault) is not None:
-            holder = names[0] if fault.part.specimen.subject.path == path else names[-1]
-            result.first_divergence = replace(fault.divergence, model=holder)
-            result.next_command, result.next_note = _cure(bench, fault, holder)
-            written = _reproduce(bench, case, destination, sources) if destination else None
+        answer = _examine(runtime, path, other)
+        builds, written = runtime.builds, None
+        if (culprit := answer.culprit) is not None:
+            holder = names[0] if culprit.part.sampled.file.path == path else names[-1]
+            result.first_divergence = replace(culprit.divergence, model=holder)
+            result.next_command, result.next_note = _cure(runtime, culprit, holder)
+            written = _reproduce(runtime, answer, destination, sources) if destination else None
         elif destination is not None:
-            case.notes.append("There is no fault to reproduce, so nothing was written.")
+            answer.notes.append("There is no fault to reproduce, so nothing was written.")
     result.diagnosis = Diagnosis(
-        method=case.method,
-        summary=case.summary,
+        method=answer.method,
+        summary=answer.summary,
         builds=builds,
-        notes=tuple(case.notes),
+        notes=tuple(answer.notes),
         repro=written,
     )
-    result._figures, result.exit_code = case.figures, int(fault is not None)
+    result._figures, result.exit_code = answer.figures, int(culprit is not None)
     return result
 
 
@@ -91,38 +95,39 @@ def outputs_of_diagnose(repro: PathLike | None) -> list[Output]:
     return [Output(path, "--repro"), *(Output(file, "--repro's") for file in companions(path))]
 
 
-def _examine(bench: Bench, path: Path, against: Path | None) -> Case:
-    specimen, baseline = bench.specimen(path)
+def _examine(runtime: Runtime, path: Path, against: Path | None) -> Conclusion:
+    baseline = Baseline(runtime, ModelFile(path, load(path)))
+    sampled = SampledModel.of(baseline)
     try:
         if against is None:
-            case = diagnose_model(bench, specimen, baseline)
+            answer = diagnose_model(sampled, baseline)
         else:
-            case = diagnose_pair(bench, specimen, on_same_inputs(specimen, against), baseline)
+            answer = diagnose_pair(sampled, on_same_inputs(sampled, against), baseline)
     except WorkerError as error:
         raise InputError(f"{against or path} cannot be run on the CPU: {error}") from None
     kind = "real" if baseline.real_count else "generated"
-    case.summary += f", on {len(baseline.samples)} {kind} input(s)" * (case.method != "build")
-    case.notes += baseline.notes
-    if case.fault is None and (blank := uninformative_outputs(baseline.expected)):
-        case.notes.append(f"Inconclusive, being all zero, empty or NaN: {', '.join(blank)}.")
-    return case
+    answer.summary += f", on {len(baseline.samples)} {kind} input(s)" * (answer.method != "build")
+    answer.notes += baseline.notes
+    if answer.culprit is None and (blank := uninformative_outputs(baseline.expected)):
+        answer.notes.append(f"Inconclusive, being all zero, empty or NaN: {', '.join(blank)}.")
+    return answer
 
 
-def _reproduce(bench: Bench, case: Case, path: Path, sources: Sources) -> Repro:
+def _reproduce(runtime: Runtime, answer: Conclusion, path: Path, sources: Sources) -> Repro:
     """Writes the files, and diagnoses them as the printed command would."""
-    assert case.fault is not None
+    assert answer.culprit is not None
     inputs, other = companions(path)
-    between_models = case.method == "models"
+    between_models = answer.method == "models"
     no_shapes: dict[str, Any] = {option: {} for option in SHAPE_OPTIONS}
-    again = replace(bench, settings=replace(bench.settings, inputs=(inputs,), **no_shapes))
-    for fault in _on_each_sample(case.fault):
-        nodes, notes = write_repro(bench, fault, path, between_models, sources)
-        case.notes += notes
+    again = replace(runtime, settings=replace(runtime.settings, inputs=(inputs,), **no_shapes))
+    for culprit in _on_each_sample(answer.culprit):
+        nodes, notes = write_repro(culprit, path, between_models, sources)
+        answer.notes += notes
         try:
-            found = _examine(again, path, other if between_models else None).fault
+            found = _examine(again, path, other if between_models else None).culprit
         except InputError:
             found = None
-        if fails := found is not None and found.divergence.cause == fault.divergence.cause:
+        if fails := found is not None and found.divergence.cause == culprit.divergence.cause:
             break
     flags = [f"--against={other}"] if between_models else []
     return Repro(
@@ -131,34 +136,34 @@ def _reproduce(bench: Bench, case: Case, path: Path, sources: Sources) -> Repro:
         nodes=nodes,
         still_fails=fails,
         command=onnxfix_command("diagnose", str(path), flags, again.settings),
-        versions=_versions(bench, uses_tensorrt=not between_models),
+        versions=_versions(runtime, uses_tensorrt=not between_models),
     )
 
 
-def _on_each_sample(fault: Fault) -> list[Fault]:
+def _on_each_sample(culprit: Culprit) -> list[Culprit]:
     """A fault between two models is on one sample already."""
-    part = fault.part
-    samples = map(part.specimen.sample, range(len(part.specimen.samples)))
-    return [replace(fault, part=replace(part, specimen=one)) for one in samples]
+    part = culprit.part
+    samples = map(part.sampled.sample, range(len(part.sampled.samples)))
+    return [replace(culprit, part=replace(part, sampled=one)) for one in samples]
 
 
-def _versions(bench: Bench, uses_tensorrt: bool) -> str:
-    runtime = bench.cpu.call("probe", bench.settings.timeout)["version"]
-    parts = [f"onnxfix {__version__}", f"onnx {onnx.__version__}", f"onnxruntime {runtime}"]
-    if uses_tensorrt and (found := bench.engine.installation).version:
+def _versions(runtime: Runtime, uses_tensorrt: bool) -> str:
+    onnxruntime = runtime.cpu.call("probe", runtime.settings.timeout)["version"]
+    parts = [f"onnxfix {__version__}", f"onnx {onnx.__version__}", f"onnxruntime {onnxruntime}"]
+    if uses_tensorrt and (found := runtime.tensorrt.installation).version:
         parts += [str(found), found.gpu or "no GPU"]
     return ", ".join(parts)
 
 
-def _cure(bench: Bench, fault: Fault, model: str) -> tuple[str | None, str | None]:
+def _cure(runtime: Runtime, culprit: Culprit, model: str) -> tuple[str | None, str | None]:
     """The command, and a note on it."""
-    if (cure := fault.cure) is None:
+    if (cure := culprit.cure) is None:
         return None, None
-    specimen, flags = fault.part.specimen, list(cure.flags)
+    sampled, flags = culprit.part.sampled, list(cure.flags)
     if cure.verb == "trtexec":
-        graph, libraries = specimen.subject.model, bench.engine.installation.libraries
-        plan = plan_build(graph, specimen.profile, libraries, tf32="--noTF32" not in flags)
-        return build_command(model, graph, plan, bench.target)
+        graph, libraries = sampled.file.model, runtime.tensorrt.installation.libraries
+        plan = plan_build(graph, sampled.profile, libraries, cure.tf32)
+        return build_command(model, graph, plan, runtime.target)
     if cure.verb == "apply":
         flags = ["-o", operand(f"{Path(model).with_suffix('')}.fixed.onnx"), *flags]
-    return onnxfix_command(cure.verb, model, flags, bench.settings), None
+    return onnxfix_command(cure.verb, model, flags, runtime.settings), None

@@ -7,10 +7,11 @@ import sys
 from dataclasses import dataclass
 
 from onnxfix.api import shell
+from onnxfix.runtime.cpu import WORKER
+from onnxfix.runtime.tensorrt.client import open_tensorrt
+from onnxfix.runtime.tensorrt.detection import choose_target
+from onnxfix.runtime.worker import WorkerError, borrow
 from onnxfix.settings import Settings
-from onnxfix.verification import reference, tensorrt
-from onnxfix.verification.child import WorkerError, borrow
-from onnxfix.verification.detection import choose_target
 from onnxfix.version import __version__
 
 # The builds that install the same `onnxruntime` folder. Add-ons such as -extensions do not.
@@ -31,8 +32,8 @@ class Component:
 
 def examine(settings: Settings) -> list[Component]:
     choice = choose_target(settings)
-    with borrow(tensorrt.WORKER, settings.tensorrt_python) as child:
-        found = tensorrt.TensorRT.for_target(child, settings, choice.target).installation()
+    with open_tensorrt(settings, choice.target.releases.rtx) as tensorrt:
+        found = tensorrt.installation
     return [
         Component("onnxfix", f"{__version__} on Python {platform.python_version()}", ""),
         Component("onnx", _version("onnx"), "check, and apply --verify none"),
@@ -51,9 +52,12 @@ def examine(settings: Settings) -> list[Component]:
 
 
 def _onnxruntime(settings: Settings) -> Component:
-    with borrow(reference.WORKER) as child:
+    with borrow(WORKER) as worker:
         try:
-            version, allows = child.call("probe", settings.timeout)["version"], "--verify reference"
+            version, allows = (
+                worker.call("probe", settings.timeout)["version"],
+                "--verify reference",
+            )
         except WorkerError as error:
             version, allows = None, f"importing it {error}"
     clash = _clash()

@@ -4,16 +4,11 @@ import textwrap
 
 import onnx
 
-from onnxfix.graph.load import from_proto
+from onnxfix.graph import all_values, walk
 from onnxfix.graph.names import Namer
-from onnxfix.graph.nodes import all_values, walk
-from onnxfix.graph.serialize import to_proto
-from onnxfix.rewrite import Context
+from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.rewrite.discovery import builtin_rules
-from onnxfix.rewrite.engine import run_rules
-from onnxfix.rewrite.examples import parse_example
-from onnxfix.settings import make_settings
-from onnxfix.targets import parse_target
+from onnxfix.rewrite.examples import example_target, rewrite_example
 
 
 def before_and_after(name: str) -> tuple[str, str] | None:
@@ -21,11 +16,7 @@ def before_and_after(name: str) -> tuple[str, str] | None:
     rule = next(rule for rule in builtin_rules() if rule.name == name)
     if not rule.example:
         return None
-    model = from_proto(parse_example(rule.example))
-    settings = make_settings({"unsafe": True, **rule.example_options})
-    context = Context(model, parse_target(rule.example_target), settings)
-    rules = [other for other in builtin_rules() if other.name != "name-nodes" or other is rule]
-    fixed = run_rules(context, rules).model
+    fixed = rewrite_example(rule, example_target(rule)).model
     values = list(all_values(fixed.graph))
     namer = Namer(value.name for value in values)
     for value in values:  # short names, for reading

@@ -6,32 +6,34 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxfix.api.converting import convert_and_verify, convert_unverified
+from onnxfix.api.mixed_precision import convert_and_verify, convert_unverified
 from onnxfix.api.rewriting import invalid_onnx, make_rewriter, unasked_repairs
-from onnxfix.graph.load import load
-from onnxfix.graph.nodes import runtime_inputs
-from onnxfix.graph.stamp import record_rules
+from onnxfix.graph import runtime_inputs
+from onnxfix.graph.io.load import load
+from onnxfix.graph.io.stamp import record_rules
 from onnxfix.progress import announce
 from onnxfix.results import Result
 from onnxfix.results.precision import PrecisionReport
 from onnxfix.rewrite import Context
 from onnxfix.rewrite.discovery import builtin_rules
-from onnxfix.rewrite.engine import Outcome
+from onnxfix.rewrite.runner import Outcome
 from onnxfix.rewrite.undo import Rewriter
+from onnxfix.runtime.inputs.generate import generate
+from onnxfix.runtime.inputs.profile import Profile, profile_of_samples, profile_of_shapes
+from onnxfix.runtime.inputs.samples import read_samples
+from onnxfix.runtime.inputs.shape_inputs import shape_inputs
+from onnxfix.runtime.inputs.sizes import requested_shapes, shape_ladder
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.runtime import open_runtime
+from onnxfix.runtime.tensorrt.detection import TargetChoice
+from onnxfix.runtime.tensorrt.plan import BuildPlan, plan_build
 from onnxfix.settings import Settings, Shapes
-from onnxfix.verification.detection import Choice
-from onnxfix.verification.generate import generate
-from onnxfix.verification.grading import Lapse
-from onnxfix.verification.plan import BuildPlan, plan_build
-from onnxfix.verification.profile import Profile, profile_of_samples, profile_of_shapes
-from onnxfix.verification.samples import read_samples
-from onnxfix.verification.shape_inputs import shape_inputs
-from onnxfix.verification.sizes import requested_shapes, shape_ladder
-from onnxfix.verification.verifier import Verdict, Verifier, open_verifier
+from onnxfix.verification.grading import Mismatch
+from onnxfix.verification.verifier import Verdict, Verifier
 
 
 def fix(
-    path: Path, model: ir.Model, settings: Settings, choice: Choice, result: Result
+    path: Path, model: ir.Model, settings: Settings, choice: TargetChoice, result: Result
 ) -> tuple[Outcome, BuildPlan]:
     target, plan, tf32 = choice.target, None, True
     requested = requested_shapes(model, settings)
@@ -43,11 +45,12 @@ def fix(
         outcome = rewriter.run()
         outcome, result.precision = convert_unverified(outcome, path, settings, target)
     else:
-        with open_verifier(path, model, settings, target) as verifier:
+        with open_runtime(settings, target) as runtime:
+            verifier = Verifier(runtime, ModelFile(path, model))
             rewriter = make_rewriter(path, load(path), settings, target)
             outcome, verdict, result.precision = _fix_and_verify(rewriter, verifier)
             result.verification, plan = verdict.verification, verdict.plan
-            profile, tf32 = verifier.profile, verifier.allows_tf32
+            profile, tf32 = verifier.baseline.profile, verifier.allows_tf32
     result.undone = rewriter.undone
     reported = {rewrite.rule for rewrite in outcome.rewrites}
     outcome.rewrites[:0] = [repair for repair in repairs if repair.rule not in reported]
@@ -89,13 +92,13 @@ def _fix_and_verify(
             return converted, verdict, report
 
 
-def _is_tolerable(outcome: Outcome, lapse: Lapse) -> bool:
+def _is_tolerable(outcome: Outcome, mismatch: Mismatch) -> bool:
     """A built-in repair is worth more than a size outside the profile at which it fails loudly,
     has nothing to compute, or breaks an assumption that it states. The result warns of it."""
-    if not lapse.variation.is_resized or _custom_rules(outcome):
+    if not mismatch.variation.is_resized or _custom_rules(outcome):
         return False
     assumes = any(rewrite.assumptions for rewrite in outcome.rewrites)
-    return assumes or lapse.variation.is_empty or not lapse.is_silent
+    return assumes or mismatch.variation.is_empty or not mismatch.is_silent
 
 
 def _custom_rules(outcome: Outcome) -> list[str]:

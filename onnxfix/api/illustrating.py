@@ -3,18 +3,23 @@
 from pathlib import Path
 
 from onnxfix.api.quiet import quietly
-from onnxfix.diagnosis.against import on_same_inputs, paired_outputs, worst_sample
-from onnxfix.diagnosis.bench import Bench, open_bench
 from onnxfix.diagnosis.figures import images, points
+from onnxfix.diagnosis.models.comparison import on_same_inputs, paired_outputs, worst_sample
+from onnxfix.diagnosis.models.pairing import Side
+from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.diagnosis.survey import peaks, survey
-from onnxfix.diagnosis.twins import Side
 from onnxfix.errors import InputError
+from onnxfix.graph.io.load import load
 from onnxfix.results import Result
 from onnxfix.results.figures import Figures
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.runtime import Runtime, open_runtime
+from onnxfix.runtime.simulation.rounding import simulate
+from onnxfix.runtime.tensorrt.detection import choose_target
+from onnxfix.runtime.worker import WorkerError
 from onnxfix.settings import Settings
-from onnxfix.verification.child import WorkerError
-from onnxfix.verification.detection import choose_target
-from onnxfix.verification.rounding import simulate
+from onnxfix.verification.compare import tolerance_for
+from onnxfix.verification.original.baseline import Baseline
 
 
 @quietly()
@@ -23,29 +28,30 @@ def illustrate(result: Result, settings: Settings) -> Figures | None:
         return result._figures
     original, candidate = result.original or result.model, result.output or result.model
     try:
-        with open_bench(settings, choose_target(settings).target) as bench:
-            return _measure(bench, Path(original), Path(candidate))
+        with open_runtime(settings, choose_target(settings).target) as runtime:
+            return _measure(runtime, Path(original), Path(candidate))
     except (InputError, WorkerError) as error:
         return Figures(f"Nothing could be measured: {error}")
 
 
-def _measure(bench: Bench, original_path: Path, candidate_path: Path) -> Figures:
-    original, _ = bench.specimen(original_path)
+def _measure(runtime: Runtime, original_path: Path, candidate_path: Path) -> Figures:
+    original = SampledModel.of(Baseline(runtime, ModelFile(original_path, load(original_path))))
     if original_path == candidate_path:  # it was overwritten, or nothing was written
-        ranges = peaks(survey(bench, original.sample(0)))
+        ranges = peaks(survey(original.sample(0)))
         return Figures(f"{original_path} on the CPU.", points(original.graph, ranges, {}))
     candidate = on_same_inputs(original, candidate_path)
     pairs = paired_outputs(original, candidate)
-    number, expected, actual = worst_sample(bench, original, candidate, pairs, simulate)
-    before = survey(bench, original.sample(number))
-    after = survey(bench, candidate.sample(number), simulate)
-    side = Side(candidate, after, before, bench.tolerance(original, candidate))
+    number, expected, actual = worst_sample(original, candidate, pairs, simulate)
+    before = survey(original.sample(number))
+    after = survey(candidate.sample(number), simulate)
+    tolerance = tolerance_for(runtime.settings, original.file, candidate.file)
+    side = Side(candidate, after, before, tolerance)
     # A step inside a rewritten block has nothing to be compared with.
-    errors = {name: side.error(v) for name, v in side.values.items() if not side.lacks_twin(v)}
+    errors = {name: side.error(v) for name, v in side.values.items() if not side.is_unpaired(v)}
     namesakes = {name: name for name in side.values} | {b: a for a, b in pairs.items()}
     for name, old in namesakes.items():
         if name not in errors and name in after and old in before:
             errors[name] = before[old].distance(after[name])
-    how = "in simulated reduced precision" if candidate.subject.reduced else "in onnxruntime"
+    how = "in simulated reduced precision" if candidate.file.reduced else "in onnxruntime"
     caption = f"The result {how} against the original, on the input where they differ most."
     return Figures(caption, points(candidate.graph, peaks(after), errors), images(expected, actual))

@@ -6,13 +6,17 @@ from typing import Unpack
 from onnxfix.api.own_command import onnxfix_command
 from onnxfix.api.quiet import quietly
 from onnxfix.api.sources import ModelSource, on_disk, source_name
-from onnxfix.diagnosis.bench import open_bench
-from onnxfix.diagnosis.engine import EngineFailure
-from onnxfix.diagnosis.layers import inspect_engine, inspect_network
+from onnxfix.diagnosis.builds.layers import inspect_engine, inspect_network
 from onnxfix.errors import InputError
-from onnxfix.results import Finding, Result
+from onnxfix.finding_kinds import FindingKind
+from onnxfix.graph.io.load import load
+from onnxfix.results import Result
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.runtime import open_runtime
+from onnxfix.runtime.tensorrt.detection import choose_target
+from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.settings import Options, make_settings
-from onnxfix.verification.detection import choose_target
+from onnxfix.verification.original.baseline import Baseline
 
 
 @quietly()
@@ -24,21 +28,20 @@ def inspect(model: ModelSource, **options: Unpack[Options]) -> Result:
     settings = make_settings(options)
     choice = choose_target(settings)
     result = choice.result("inspect", source_name(model))
-    with on_disk(model) as path, open_bench(settings, choice.target) as bench:
-        specimen, _ = bench.specimen(path)
-        engine, loaded = bench.engine, specimen.subject.model
-        if reason := engine.installation.cannot_build:
+    with on_disk(model) as path, open_runtime(settings, choice.target) as runtime:
+        loaded, tensorrt = load(path), runtime.tensorrt
+        profile = Baseline(runtime, ModelFile(path, loaded)).profile
+        if reason := tensorrt.installation.cannot_build:
             raise InputError(f"inspect needs TensorRT: {reason}")
         try:
-            result.inspection = inspect_engine(engine, loaded, specimen.profile)
+            result.inspection = inspect_engine(runtime, loaded, profile)
         except EngineFailure as failure:
-            result.findings = [Finding(rule="unsupported", message=str(failure))]
+            result.findings = [FindingKind.UNSUPPORTED.finding(str(failure))]
             result.next_command = onnxfix_command("diagnose", result.model, [], settings)
             result.exit_code = 1
-            if failure.stage != "parser":
+            if failure.phase != "parser":
                 with suppress(EngineFailure):
-                    engine.parse(loaded)
-                    result.inspection = inspect_network(
-                        engine, loaded, f"the {failure.stage} fails"
-                    )
+                    runtime.parse(loaded)
+                    reason = f"the {failure.phase} fails"
+                    result.inspection = inspect_network(tensorrt, loaded, reason)
     return result

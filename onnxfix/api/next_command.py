@@ -7,12 +7,12 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxfix.api import shell
-from onnxfix.graph import dims
-from onnxfix.graph.load import is_text
-from onnxfix.graph.nodes import runtime_inputs
+from onnxfix.graph import dims, runtime_inputs
+from onnxfix.graph.io.load import is_text
+from onnxfix.runtime.tensorrt.detection import PACKAGED_TRTEXEC, find_trtexec
+from onnxfix.runtime.tensorrt.plan import BuildPlan, PluginLibrary, is_quantised
 from onnxfix.targets import Target
-from onnxfix.verification.detection import PACKAGED_TRTEXEC, find_trtexec
-from onnxfix.verification.plan import BuildPlan, PluginLibrary, is_quantised
+from onnxfix.targets.capabilities import ONE_PLUGIN_FLAG
 
 _CMD_LIMIT = 8191
 _SOURCES = {
@@ -69,7 +69,7 @@ def _trtexec_flags(path: str, model: ir.Model, plan: BuildPlan, target: Target) 
         if plan.pins:
             pins = ",".join(_spec(name, precision) for name, precision in plan.pins.items())
             words += ["--precisionConstraints=obey", f"--layerPrecisions={pins}"]
-    elif plan.typed and (target.includes("10") or target.assumed):
+    elif plan.typed and (target.is_weakly_typed or target.assumed):
         words.append("--stronglyTyped")
     words += ["--noTF32"] * (not plan.tf32)
     return words + [f"{_plugin_flag(lib, target)}={_library(lib)}" for lib in plan.libraries]
@@ -90,7 +90,7 @@ def _polygraphy_flags(path: str, model: ir.Model, plan: BuildPlan, target: Targe
         words += ["--fp16"] * plan.fp16 + ["--int8"] * plan.int8
         if pins := [f"{name}:float32" for name in plan.pins]:
             words += ["--precision-constraints", "obey", "--layer-precisions", *pins]
-    elif plan.typed and (target.includes("10") or target.assumed):
+    elif plan.typed and (target.is_weakly_typed or target.assumed):
         words.append("--strongly-typed")
     words += ["--tf32"] * plan.tf32  # unlike TensorRT, it starts with TF32 off
     if plan.libraries:
@@ -149,7 +149,7 @@ def _input_formats(model: ir.Model) -> list[str]:
 
 
 def _plugin_flag(library: PluginLibrary, target: Target) -> str:
-    if target.is_among("8.5"):
+    if target.is_among(ONE_PLUGIN_FLAG):
         return "--plugins"
     return "--dynamicPlugins" if library.dynamic else "--staticPlugins"
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from onnxfix.errors import InputError
 from onnxfix.files import identity
-from onnxfix.graph.weight_files import weight_files
-from onnxfix.verification.samples import SAMPLE_SUFFIXES
+from onnxfix.graph.io.weight_files import weight_files
+from onnxfix.runtime.inputs.samples import SAMPLE_SUFFIXES
+from onnxfix.settings import OPTIONS
 
 _PARTS_OF_A_SAMPLE = (".npy", ".pb")
 
@@ -32,7 +33,7 @@ def inputs_of(models: Iterable[object], options: Mapping[str, Any]) -> Iterator[
     for path in (Path(model) for model in models if isinstance(model, str | os.PathLike)):
         yield Input(path, "the model")
         yield from (Input(file, "the weights") for file in weight_files(path))
-    for option in ("inputs", "rule", "plugin_lib", "tensorrt_python"):
+    for option in OPTIONS:
         given = options.get(option)
         for item in given if isinstance(given, list | tuple) else [given]:
             if isinstance(item, Path):

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from onnxfix.api import shell
-from onnxfix.settings import Settings
+from onnxfix.settings import OPTIONS, Settings
+from onnxfix.settings.kinds import SHAPES
 
-SHAPE_OPTIONS = ("shape", "min_shapes", "opt_shapes", "max_shapes")
+SHAPE_OPTIONS = [name for name, option in OPTIONS.items() if option.kind is SHAPES]
 
 
 def onnxfix_command(verb: str, model: str, flags: list[str], settings: Settings) -> str:

@@ -6,14 +6,15 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxfix.errors import InputError, did_you_mean
+from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph import walk
-from onnxfix.graph.load import load, repairs_of
-from onnxfix.graph.validity import invalidity
+from onnxfix.graph.io.load import load, repairs_of
+from onnxfix.graph.io.validity import invalidity
 from onnxfix.results import Finding
 from onnxfix.rewrite import Context, ModelRule
 from onnxfix.rewrite.assumptions import CautiousRewriter
-from onnxfix.rewrite.discovery import DECLARED_SHAPES, INVALID_ONNX, builtin_rules, select_rules
-from onnxfix.rewrite.engine import Outcome, Rewrite
+from onnxfix.rewrite.discovery import builtin_rules, select_rules
+from onnxfix.rewrite.runner import Outcome, Rewrite
 from onnxfix.rewrite.undo import Rewriter
 from onnxfix.settings import Settings
 from onnxfix.targets import Target
@@ -35,7 +36,7 @@ def make_rewriter(path: Path, model: ir.Model, settings: Settings, target: Targe
     return CautiousRewriter(
         lambda trusted: Context(unused.pop() if unused else load(path, trusted), target, settings),
         select_rules(settings),
-        may_trust=DECLARED_SHAPES not in settings.ignore,
+        may_trust=FindingKind.DECLARED_SHAPES not in settings.ignore,
     )
 
 
@@ -58,11 +59,12 @@ def unasked_repairs(context: Context) -> list[Rewrite]:
 
 def invalid_onnx(outcome: Outcome, settings: Settings) -> list[Finding]:
     """A finding if the model is still invalid after the rewrites."""
-    objection = settings.wants(INVALID_ONNX) and invalidity(outcome.model, lenient=True)
+    kind = FindingKind.INVALID_ONNX
+    objection = settings.wants(kind) and invalidity(outcome.model, lenient=True)
     if not objection:
         return []
     advice = "Export it again, or mend the tool that edited it."
-    return [Finding(rule=INVALID_ONNX, message=f"it is invalid ONNX: {objection}", advice=advice)]
+    return [kind.finding(f"it is invalid ONNX: {objection}", advice=advice)]
 
 
 def changes_in(outcome: Outcome) -> list[Finding]:

@@ -9,8 +9,8 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from onnxfix.errors import InputError
+from onnxfix.runtime.scratch import scratch_space
 from onnxfix.settings import PathLike
-from onnxfix.verification.scratch import scratch_space
 
 ModelSource = PathLike | onnx.ModelProto
 _IN_MEMORY = "<ModelProto>"

@@ -6,12 +6,13 @@ from typing import Unpack
 from onnxfix.api.quiet import quietly
 from onnxfix.api.sources import ModelSource, on_disk, source_name
 from onnxfix.errors import InputError
-from onnxfix.graph.load import load
+from onnxfix.graph.io.load import load
 from onnxfix.results import Result, Verification
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.runtime import open_runtime
+from onnxfix.runtime.tensorrt.detection import choose_target
 from onnxfix.settings import Options, Settings, make_settings
-from onnxfix.verification.detection import choose_target
-from onnxfix.verification.reference import Subject
-from onnxfix.verification.verifier import open_verifier
+from onnxfix.verification.verifier import Verifier
 
 
 @quietly()
@@ -22,9 +23,9 @@ def verify(original: ModelSource, candidate: ModelSource, **options: Unpack[Opti
         raise InputError("--verify none leaves verify nothing to do")
     choice = choose_target(settings)
     with on_disk(original) as original_path, on_disk(candidate) as candidate_path:
-        model, subject = load(original_path), Subject(candidate_path, load(candidate_path))
-        with open_verifier(original_path, model, settings, choice.target, subject) as verifier:
-            verification = verifier.verify(subject, exact=False).verification
+        first, second = (ModelFile(path, load(path)) for path in (original_path, candidate_path))
+        with open_runtime(settings, choice.target) as runtime:
+            verification = Verifier(runtime, first, second).verify(second, exact=False).verification
     proved = verification.level != "none" and not falls_short(verification, settings)
     return replace(
         choice.result("verify", source_name(candidate)),

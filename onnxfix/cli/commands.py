@@ -34,12 +34,9 @@ def cli() -> None:
 @click.option("-o", "--output", type=options.PATH, help="Write the fixed model here.")
 @click.option("--output-dir", type=options.PATH, help="Write each model to DIR/STEM.onnx.")
 @click.option("--in-place", is_flag=True, help="Overwrite each model that needs a change.")
-@options.precision
-@options.rules
-@options.verify
-@options.verify_each
-@options.samples
-@options.common
+@options.declared
+@options.jobs
+@options.files
 def apply(
     models: tuple[Path, ...],
     output: Path | None,
@@ -65,8 +62,9 @@ def apply(
 @cli.command()
 @models_argument
 @click.option("--format", type=click.Choice(["text", "json", "sarif", "github"]), default="text")
-@options.rules
-@options.common
+@options.declared
+@options.jobs
+@options.files
 def check(
     models: tuple[Path, ...], format: str, jobs: int, report: tuple[Path, ...], **flags: Any
 ) -> int:
@@ -82,9 +80,8 @@ def check(
 @cli.command()
 @click.argument("original", type=options.PATH)
 @click.argument("candidate", type=options.PATH)
-@options.verify
-@options.samples
-@options.common
+@options.declared
+@options.files
 def verify(original: Path, candidate: Path, report: tuple[Path, ...], **flags: Any) -> int:
     """Prove that CANDIDATE computes what ORIGINAL does."""
     from onnxfix.cli.batch import Job
@@ -99,13 +96,8 @@ def verify(original: Path, candidate: Path, report: tuple[Path, ...], **flags: A
 @click.option(
     "--repro", type=options.PATH, help="Write the smallest model that fails here, with its inputs."
 )
-@click.option(
-    "--precision",
-    type=click.Choice(["fp16", "bf16"]),
-    help="Simulate a plain conversion of an FP32 model.",
-)
-@options.samples
-@options.common
+@options.declared
+@options.files
 def diagnose(
     model: Path, against: Path | None, repro: Path | None, report: tuple[Path, ...], **flags: Any
 ) -> int:
@@ -121,8 +113,8 @@ def diagnose(
 
 @cli.command()
 @click.argument("model", type=options.PATH)
-@options.samples
-@options.common
+@options.declared
+@options.files
 def inspect(model: Path, report: tuple[Path, ...], **flags: Any) -> int:
     """Show the engine's bindings, layers and fusions."""
     from onnxfix.cli.batch import Job
@@ -141,7 +133,7 @@ def rules(name: str | None) -> None:
 
 
 @cli.command()
-@options.tensorrt_python
+@options.declared
 def doctor(**flags: Any) -> None:
     """Say which TensorRT, onnxruntime and GPU were found, and what each allows."""
     from onnxfix.api.doctor import examine

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import Array
-from onnxfix.graph.nodes import operator
+from onnxfix.graph import operator
+from onnxfix.graph.analysis.constants import Array
 from onnxfix.results.figures import Images, Point
-from onnxfix.verification.compare import Tensors
+from onnxfix.runtime.inputs.samples import Tensors
 
 _MAX_IMAGES = 4
 _SIDES = range(16, 16385)

@@ -6,11 +6,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
-from onnxfix.graph import is_constant, is_used, walk
-from onnxfix.graph.constants import Array
-from onnxfix.graph.edit import detach, remove_if_dead, unused_values
-from onnxfix.graph.load import external_files
-from onnxfix.graph.nodes import subgraphs
+from onnxfix.graph import is_constant, is_used, subgraphs, walk
+from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph.editing.edit import detach, remove_if_dead, unused_values
+from onnxfix.graph.io.load import external_files
 
 # Longer integer vectors are data, not shapes, axes or pads.
 _LONGEST_SHAPE = 16

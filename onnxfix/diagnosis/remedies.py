@@ -4,25 +4,25 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnxfix.diagnosis.bench import Bench, Specimen
-from onnxfix.diagnosis.case import Cure
-from onnxfix.graph.load import load
-from onnxfix.graph.nodes import label, operator
+from onnxfix.diagnosis.conclusion import Cure
+from onnxfix.diagnosis.sampled_model import SampledModel
+from onnxfix.graph import label, operator
+from onnxfix.graph.io.load import load
 from onnxfix.rewrite import Context
 from onnxfix.rewrite.discovery import select_rules
-from onnxfix.rewrite.engine import RuleFailed, run_rules
+from onnxfix.rewrite.runner import RuleFailed, run_rules
 from onnxfix.settings import Settings
-from onnxfix.targets import violations
+from onnxfix.targets.limit import violations
 
 _RENAMING = ("name-nodes", "name-outputs")
 _RULES_NAMED = 4
 _REPORT = "`--repro FILE` writes a small model for a bug report to NVIDIA."
 
 
-def remedy(bench: Bench, specimen: Specimen, nodes: Collection[ir.Node]) -> tuple[str, Cure]:
+def remedy(sampled: SampledModel, nodes: Collection[ir.Node]) -> tuple[str, Cure]:
     """`apply`, if it changes any of `nodes`. With no nodes, the fault is the whole model's."""
-    target, settings = bench.engine.installation.target, Settings(unsafe=True)
-    context = Context(load(specimen.subject.path), target, settings)
+    target, settings = sampled.runtime.tensorrt.installation.target, Settings(unsafe=True)
+    context = Context(load(sampled.file.path), target, settings)
     labels = set(map(label, nodes))
     copies = [node for node in context.model.graph if label(node) in labels]
     try:

@@ -9,13 +9,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.diagnosis.bench import Bench
-from onnxfix.diagnosis.case import Fault, Part
+from onnxfix.diagnosis.conclusion import Culprit, Part
 from onnxfix.files import atomic_write, link_notes
-from onnxfix.graph.load import load
-from onnxfix.graph.nodes import runtime_inputs
-from onnxfix.graph.publish import Sources, publish
-from onnxfix.verification.compare import Tensors
+from onnxfix.graph import runtime_inputs
+from onnxfix.graph.io.load import load
+from onnxfix.graph.io.publish import Sources, publish
+from onnxfix.runtime.inputs.samples import Tensors
 
 
 def companions(path: Path) -> tuple[Path, Path]:
@@ -24,16 +23,16 @@ def companions(path: Path) -> tuple[Path, Path]:
 
 
 def write_repro(
-    bench: Bench, fault: Fault, path: Path, between_models: bool, sources: Sources
+    culprit: Culprit, path: Path, between_models: bool, sources: Sources
 ) -> tuple[int, list[str]]:
     """Returns the number of nodes, and notes for the user. `fault` is on one sample."""
     inputs_path, other_path = companions(path)
     feeds: dict[str, np.ndarray] = {}
     notes = link_notes(inputs_path)
     with ExitStack() as pieces:
-        models = {path: pieces.enter_context(_cut(bench, fault.part, feeds))}
-        if between_models and fault.counterpart is not None:
-            models[other_path] = pieces.enter_context(_cut(bench, fault.counterpart, feeds))
+        models = {path: pieces.enter_context(_cut(culprit.part, feeds))}
+        if between_models and culprit.counterpart is not None:
+            models[other_path] = pieces.enter_context(_cut(culprit.counterpart, feeds))
         elif between_models:
             models[other_path] = _bypassed(models[path])
         if between_models:
@@ -45,11 +44,11 @@ def write_repro(
 
 
 @contextmanager
-def _cut(bench: Bench, part: Part, feeds: dict[str, np.ndarray]) -> Iterator[ir.Model]:
+def _cut(part: Part, feeds: dict[str, np.ndarray]) -> Iterator[ir.Model]:
     """The model's weights can be read only inside the block."""
     nodes = dict.fromkeys(part.nodes)
-    with bench.piece(part.specimen, nodes) if nodes else nullcontext(part.specimen) as piece:
-        model = load(piece.subject.path)
+    with part.sampled.piece(nodes) if nodes else nullcontext(part.sampled) as piece:
+        model = load(piece.file.path)
         for value in runtime_inputs(model):
             name = value.name or ""
             value.name = part.renames.get(name, f"other/{name}" if name in feeds else name)

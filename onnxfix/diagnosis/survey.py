@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.diagnosis.bench import Bench, Edit, Specimen
 from onnxfix.diagnosis.pieces import computed
+from onnxfix.diagnosis.sampled_model import Edit, SampledModel
 from onnxfix.graph import dims
-from onnxfix.graph.constants import Array
+from onnxfix.graph.analysis.constants import Array
+from onnxfix.runtime.simulation.rounding import widen
 from onnxfix.verification.compare import EFFECTIVELY_INFINITE
-from onnxfix.verification.rounding import widen
 
 _BYTES_PER_RUN = 1 << 29
 _GUESSED_SIZE = 64
@@ -46,12 +46,12 @@ def distances(sketch: Array, others: Array) -> Array:
     return np.linalg.norm(others - sketch, axis=-1) / (np.linalg.norm(sketch) or 1.0)
 
 
-def survey(bench: Bench, specimen: Specimen, edit: Edit = widen) -> Survey:
+def survey(sampled: SampledModel, edit: Edit = widen) -> Survey:
     """Of the inputs and the computed tensors, for the specimen's one sample."""
-    (feeds,) = specimen.samples
+    (feeds,) = sampled.samples
     found = {name: summarise(array) for name, array in feeds.items()}
-    for names in _batches(computed(specimen.graph)):
-        (tensors,) = bench.on_cpu(specimen, names, edit)
+    for names in _batches(computed(sampled.graph)):
+        (tensors,) = sampled.on_cpu(names, edit)
         found |= {name: summarise(tensors[name]) for name in names if name in tensors}
     return found
 

@@ -7,7 +7,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import is_model_input
+from onnxfix.graph.values import is_model_input
 
 _TRUSTED = "trusts declarations"
 _FIXED_WEIGHTS = "has fixed weights"

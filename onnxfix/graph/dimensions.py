@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxfix.graph.declarations import axis_symbol, dimension_name
-from onnxfix.graph.nodes import is_model_input
+from onnxfix.graph.values import is_model_input
 
 Monomial = tuple[str, ...]
 _MAX_TERMS = 8
@@ -35,19 +35,19 @@ class Symbolic:
         return self.name
 
 
-Size = int | Symbolic | None
+Dimension = int | Symbolic | None
 """None is a number about which nothing is known."""
 
 # A shape holds only names. Braces keep these apart from the names that exporters choose.
 _POLYNOMIALS: dict[str, Symbolic] = {}
-_BROADCASTS: dict[Size, frozenset[Size]] = {}
+_BROADCASTS: dict[Dimension, frozenset[Dimension]] = {}
 
 
 def symbol(name: str) -> Symbolic:
     return _POLYNOMIALS.get(name) or Symbolic({(name,): 1}, name)
 
 
-def sizes_of(value: ir.Value | None) -> list[Size] | None:
+def sizes_of(value: ir.Value | None) -> list[Dimension] | None:
     """A tensor's dimensions; None when its rank is unknown. Equal sizes are proved equal."""
     if value is None or value.shape is None:
         return None
@@ -63,12 +63,12 @@ def proved_shape(value: ir.Value) -> ir.Shape | None:
     return value.shape if sizes is None else to_shape(sizes)
 
 
-def broadcast_from(size: Size) -> frozenset[Size]:
+def broadcast_from(size: Dimension) -> frozenset[Dimension]:
     """The sizes that were broadcast to give this one, or else itself."""
     return _BROADCASTS.get(size, frozenset({size}))
 
 
-def evaluate(size: Size, known: Mapping[str, int]) -> int | None:
+def evaluate(size: Dimension, known: Mapping[str, int]) -> int | None:
     """The number that a size comes to, given those of its symbols."""
     if size in _BROADCASTS:
         numbers = {evaluate(source, known) for source in _BROADCASTS[size]}
@@ -78,11 +78,11 @@ def evaluate(size: Size, known: Mapping[str, int]) -> int | None:
     return sum(f * math.prod(known[name] for name in names) for names, f in _terms(size).items())
 
 
-def to_shape(sizes: Iterable[Size]) -> ir.Shape:
+def to_shape(sizes: Iterable[Dimension]) -> ir.Shape:
     return ir.Shape([size.name if isinstance(size, Symbolic) else size for size in sizes])
 
 
-def add(a: Size, b: Size) -> Size:
+def add(a: Dimension, b: Dimension) -> Dimension:
     if a is None or b is None:
         return None
     if isinstance(a, int) and isinstance(b, int):
@@ -92,11 +92,11 @@ def add(a: Size, b: Size) -> Size:
     return _from_terms(terms)
 
 
-def subtract(a: Size, b: Size) -> Size:
+def subtract(a: Dimension, b: Dimension) -> Dimension:
     return add(a, multiply(b, -1))
 
 
-def multiply(a: Size, b: Size) -> Size:
+def multiply(a: Dimension, b: Dimension) -> Dimension:
     if a is None or b is None:
         return None
     if isinstance(a, int) and isinstance(b, int):
@@ -108,14 +108,14 @@ def multiply(a: Size, b: Size) -> Size:
     return _from_terms(terms)
 
 
-def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
+def product(sizes: Iterable[Dimension]) -> Dimension:
+    result: Dimension = 1
     for size in sizes:
         result = multiply(result, size)
     return result
 
 
-def divide(a: Size, b: Size) -> Size:
+def divide(a: Dimension, b: Dimension) -> Dimension:
     """Rounds towards zero, as ONNX's Div does."""
     if a is None or b is None or b == 0:
         return None
@@ -126,50 +126,50 @@ def divide(a: Size, b: Size) -> Size:
     return _opaque("div", a, b) if is_at_least(a, 0) and is_at_least(b, 0) else None
 
 
-def linear_in(a: Size, variable: Symbolic) -> tuple[int, int] | None:
+def linear_in(a: Dimension, variable: Symbolic) -> tuple[int, int] | None:
     """`(slope, rest)` such that `a = slope * variable + rest`, with a rest that is a number."""
     slope = 0 if a is None else _terms(a).get((variable.name,), 0)
     rest = subtract(a, multiply(variable, slope))
     return (slope, rest) if isinstance(rest, int) else None
 
 
-def is_at_least(a: Size, b: Size) -> bool:
+def is_at_least(a: Dimension, b: Dimension) -> bool:
     """Whether `a >= b` is certain."""
     difference = subtract(a, b)
     return difference is not None and all(factor >= 0 for factor in _terms(difference).values())
 
 
-def equal(a: Size, b: Size) -> bool | None:
+def equal(a: Dimension, b: Dimension) -> bool | None:
     if a is not None and a == b:
         return True
     return False if is_at_least(a, add(b, 1)) or is_at_least(b, add(a, 1)) else None
 
 
-def less(a: Size, b: Size) -> bool | None:
+def less(a: Dimension, b: Dimension) -> bool | None:
     if is_at_least(a, b):
         return False
     return True if is_at_least(b, add(a, 1)) else None
 
 
-def minimum(a: Size, b: Size) -> Size:
+def minimum(a: Dimension, b: Dimension) -> Dimension:
     if is_at_least(a, b) or is_at_least(b, a):
         return b if is_at_least(a, b) else a
     return _opaque("min", *sorted((a, b), key=str)) if _are_sizes(a, b) else None
 
 
-def maximum(a: Size, b: Size) -> Size:
+def maximum(a: Dimension, b: Dimension) -> Dimension:
     if is_at_least(a, b) or is_at_least(b, a):
         return a if is_at_least(a, b) else b
     return _opaque("max", *sorted((a, b), key=str)) if _are_sizes(a, b) else None
 
 
-def broadcast(shapes: Sequence[Sequence[Size]]) -> list[Size]:
+def broadcast(shapes: Sequence[Sequence[Dimension]]) -> list[Dimension]:
     rank = max(map(len, shapes))
-    padded: list[list[Size]] = [[*[1] * (rank - len(shape)), *shape] for shape in shapes]
+    padded: list[list[Dimension]] = [[*[1] * (rank - len(shape)), *shape] for shape in shapes]
     return [_broadcast(set(sizes) - {1}) for sizes in zip(*padded, strict=True)]
 
 
-def _broadcast(sizes: set[Size]) -> Size:
+def _broadcast(sizes: set[Dimension]) -> Dimension:
     if len(sizes) <= 1:
         return next(iter(sizes), 1)
     if static := [size for size in sizes if isinstance(size, int)]:
@@ -182,11 +182,11 @@ def _broadcast(sizes: set[Size]) -> Size:
     return result
 
 
-def _are_sizes(*sizes: Size) -> bool:
+def _are_sizes(*sizes: Dimension) -> bool:
     return all(is_at_least(size, 0) for size in sizes)
 
 
-def _from_dim(dim: int | ir.SymbolicDim) -> Size:
+def _from_dim(dim: int | ir.SymbolicDim) -> Dimension:
     if isinstance(dim, int):
         return dim if dim >= 0 else None
     return None if (name := dimension_name(dim)) is None else symbol(name)
@@ -196,7 +196,7 @@ def _terms(size: int | Symbolic) -> dict[Monomial, int]:
     return size.terms if isinstance(size, Symbolic) else {(): size}
 
 
-def _from_terms(terms: dict[Monomial, int]) -> Size:
+def _from_terms(terms: dict[Monomial, int]) -> Dimension:
     terms = {names: factor for names, factor in sorted(terms.items()) if factor}
     if not any(terms):
         return terms.get((), 0)
@@ -213,7 +213,7 @@ def _spelled(names: Monomial, factor: int) -> str:
     return "*".join(factors if factor == 1 and names else [str(factor), *factors])
 
 
-def _exact_quotient(a: int | Symbolic, b: int | Symbolic) -> Size:
+def _exact_quotient(a: int | Symbolic, b: int | Symbolic) -> Dimension:
     if a == b:
         return 1
     (names, divisor), *others = _terms(b).items()
@@ -228,7 +228,7 @@ def _exact_quotient(a: int | Symbolic, b: int | Symbolic) -> Size:
     )
 
 
-def _opaque(function: str, *arguments: Size) -> Symbolic:
+def _opaque(function: str, *arguments: Dimension) -> Symbolic:
     """A result that is no polynomial. The same call always gives the same name."""
     text = ", ".join(map(str, arguments))
     if len(text) > _MAX_NAME:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import all_values, walk
+from onnxfix.graph.scopes import all_values, walk
 
 
 class Namer:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import producer
+from onnxfix.graph.values import producer
 
 Item = TypeVar("Item")
 Step = Callable[[ir.Value], Iterable[ir.Value | None]]

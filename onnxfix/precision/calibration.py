@@ -1,25 +1,24 @@
 """The largest magnitude of every tensor, over any number of samples, one at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfix.errors import InputError
-from onnxfix.graph import is_constant
-from onnxfix.graph.nodes import all_values
+from onnxfix.graph import all_values, is_constant
 from onnxfix.precision.operators import computed_from, is_float
-from onnxfix.verification.child import WorkerDied, WorkerError
-from onnxfix.verification.probes import PEAKS, Probes
-from onnxfix.verification.reference import Session
-from onnxfix.verification.samples import Feeds
-from onnxfix.verification.stand_ins import plugin_nodes
+from onnxfix.runtime.inputs.samples import Feeds
+from onnxfix.runtime.runtime import Runtime
+from onnxfix.runtime.simulation.probes import PEAKS, Probes
+from onnxfix.runtime.substitutes import plugin_nodes
+from onnxfix.runtime.worker import WorkerDied, WorkerError
 
 
 def measure_peaks(
-    model: ir.Model, open_session: Callable[..., Session], samples: Iterable[Feeds]
+    runtime: Runtime, model: ir.Model, samples: Iterable[Feeds]
 ) -> tuple[dict[str, float], int]:
-    """By name, and how many samples were run. `open_session` opens `model`."""
+    """By name, and how many samples were run."""
     names: list[str] = []
     # On a CPU plugins have stand-ins, so what follows them is not real.
     fictitious = {value.name for value in computed_from(plugin_nodes(model), model)}
@@ -30,7 +29,8 @@ def measure_peaks(
         names.extend(value.name or "" for value in Probes(copy).add_peaks(varying))
 
     try:
-        session = open_session(edit=instrument)
+        with runtime.staged(model) as file:
+            session = runtime.session(file, edit=instrument)
     except WorkerError:
         return {}, 0  # verification says why the model does not run
     peaks, count = np.zeros(len(names)), 0

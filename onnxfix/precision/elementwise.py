@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import attribute, dims, named_input, producer, scalar
-from onnxfix.graph.constants import Array
-from onnxfix.graph.statistics import base_of_square
-from onnxfix.precision.interval import Ball, Range, assumed, bounded, proved_if, trusted
+from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph.analysis.squares import base_of_square
+from onnxfix.precision.interval import Ball, Interval, assumed, bounded, proved_if, trusted
 from onnxfix.precision.operators import RESHAPES, reduced_sizes
 
 ZERO = bounded(0, 0, 0)
@@ -36,7 +36,7 @@ _CUBIC_OVERSHOOT = 3
 _NEVER_NEGATIVE = ("Abs", "Exp", "Relu", "Softplus", "Sqrt")
 
 
-def elementwise(node: ir.Node, inputs: list[Range]) -> Range | None:
+def elementwise(node: ir.Node, inputs: list[Interval]) -> Interval | None:
     """None for an operator that is not of this kind."""
     name, x = node.op_type, inputs[0]
     if name in _SATURATING:
@@ -86,7 +86,7 @@ def elementwise(node: ir.Node, inputs: list[Range]) -> Range | None:
     return None
 
 
-def moved(node: ir.Node, inputs: list[Range]) -> Range:
+def moved(node: ir.Node, inputs: list[Interval]) -> Interval:
     """The result of a node that only picks, repeats or averages elements."""
     name, x = node.op_type, inputs[0]
     if name == "Where":
@@ -112,7 +112,7 @@ def moved(node: ir.Node, inputs: list[Range]) -> Range:
     return proved_if(not (has_gaps and is_padded), union(parts))
 
 
-def _only_zeroes_weights(where: ir.Node, inputs: list[Range]) -> bool:
+def _only_zeroes_weights(where: ir.Node, inputs: list[Interval]) -> bool:
     """Exporters zero the rows that Softmax left as NaN. Broadcasting must not repeat a weight."""
     kept = [i for i, item in enumerate(inputs) if not (item.proved and item.peak == 0)]
     if len(kept) != 1 or not inputs[kept[0]].simplex:
@@ -127,7 +127,7 @@ def _only_zeroes_weights(where: ir.Node, inputs: list[Range]) -> bool:
     return ((dims(weights) or (0,))[-1] or 0) > 1 or all(map(fits, where.inputs))
 
 
-def _overshot(resize: ir.Node, x: Range) -> Range:
+def _overshot(resize: ir.Node, x: Interval) -> Interval:
     """Along each axis, the magnitudes of the cubic weights sum to at most 1 - a / 2."""
     a, shape = attribute(resize, "cubic_coeff_a"), dims(resize.inputs[0])
     is_known = shape is not None and -1 <= a <= 0 and not attribute(resize, "antialias")
@@ -152,17 +152,17 @@ def _is_kept_above_zero(value: ir.Value | None) -> bool:
     return max(numbers) > 0 and (node.op_type == "Max" or not all(signed))
 
 
-def union(items: list[Range]) -> Range:
+def union(items: list[Interval]) -> Interval:
     low = functools.reduce(np.minimum, (item.low for item in items))
     high = functools.reduce(np.maximum, (item.high for item in items))
     return bounded(low, high, max(item.typical for item in items), *items)
 
 
-def negated(x: Range) -> Range:
+def negated(x: Interval) -> Interval:
     return replace(x, low=-x.high, high=-x.low, ball=None, simplex=False)
 
 
-def add(a: Range, b: Range) -> Range:
+def add(a: Interval, b: Interval) -> Interval:
     total = bounded(a.low + b.low, a.high + b.high, math.hypot(a.typical, b.typical), a, b)
     for x, other in ((a, b), (b, a)):
         if x.ball is not None and (shift := _channel_constant(other, x.ball)) is not None:
@@ -170,7 +170,7 @@ def add(a: Range, b: Range) -> Range:
     return total
 
 
-def multiply(a: Range, b: Range) -> Range:
+def multiply(a: Interval, b: Interval) -> Interval:
     # A bound of zero wins against one of infinity: the infinity itself is never reached.
     corners = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
     corners = [np.where(np.isnan(corner), 0, corner) for corner in corners]
@@ -183,7 +183,7 @@ def multiply(a: Range, b: Range) -> Range:
     return product if is_gain or product.mask else trusted(product)
 
 
-def power(x: Range, exponent: float) -> Range:
+def power(x: Interval, exponent: float) -> Interval:
     typical = float(np.power(x.typical, exponent, dtype=float))
     if exponent < 0:
         if not np.all((x.low > 0) | (x.high < 0)):
@@ -196,27 +196,27 @@ def power(x: Range, exponent: float) -> Range:
     return found if found.proved or exponent <= 1 else _with_power_headroom(found, x, exponent)
 
 
-def maximum(a: Range, b: Range) -> Range:
+def maximum(a: Interval, b: Interval) -> Interval:
     low, high = np.maximum(a.low, b.low), np.maximum(a.high, b.high)
     return bounded(low, high, _typical_of_choice(a, b), a, b)
 
 
-def minimum(a: Range, b: Range) -> Range:
+def minimum(a: Interval, b: Interval) -> Interval:
     return negated(maximum(negated(a), negated(b)))
 
 
-def _typical_of_choice(a: Range, b: Range) -> float:
+def _typical_of_choice(a: Interval, b: Interval) -> float:
     varying = [item.typical for item in (a, b) if not _is_constant(item)]
     return max(varying or [a.typical, b.typical])
 
 
-def _with_power_headroom(found: Range, x: Range, exponent: float) -> Range:
+def _with_power_headroom(found: Interval, x: Interval, exponent: float) -> Interval:
     """Peaks of 16 times the typical size are common, and a power magnifies them."""
     reach = max(trusted(found).peak, float(np.power(16 * x.typical, exponent, dtype=float)))
     return replace(found, low=np.maximum(found.low, -reach), high=np.minimum(found.high, reach))
 
 
-def _clipped(node: ir.Node, x: Range) -> Range | None:
+def _clipped(node: ir.Node, x: Interval) -> Interval | None:
     ends = []
     for name, default in (("min", -math.inf), ("max", math.inf)):
         value = named_input(node, name)
@@ -229,11 +229,11 @@ def _clipped(node: ir.Node, x: Range) -> Range | None:
     return bounded(low, high, x.typical, x)
 
 
-def _is_constant(x: Range) -> bool:
+def _is_constant(x: Interval) -> bool:
     return x.proved and np.array_equal(x.low, x.high)
 
 
-def _channel_constant(x: Range, ball: Ball) -> Array | None:
+def _channel_constant(x: Interval, ball: Ball) -> Array | None:
     """The constant as a vector, if it varies along the ball's axis alone."""
     if not _is_constant(x) or x.low.shape[-1:] not in ((), (x.low.size,)):
         return None

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnxfix.graph.constants import Array
+from onnxfix.graph.analysis.constants import Array
 
 FP16_LARGEST = 65504.0
 ROOMY = 60000.0
@@ -27,7 +27,7 @@ class Ball:
 
 
 @dataclass(frozen=True)
-class Range:
+class Interval:
     low: Array
     high: Array
     """Both broadcast to the tensor, so that each channel can have bounds of its own."""
@@ -51,21 +51,21 @@ class Range:
     def peak(self) -> float:
         return float(self.magnitude.max(initial=0))
 
-    def flattened(self) -> "Range":
+    def flattened(self) -> "Interval":
         """For elements that have moved, so that only the overall bounds still apply."""
         low, high = np.asarray(self.low.min()), np.asarray(self.high.max())
         return replace(self, low=low, high=high, ball=None, simplex=False)
 
-    def along_last_axis(self) -> "Range":
+    def along_last_axis(self) -> "Interval":
         """For a new shape with the same last axis."""
         leading = [tuple(range(bound.ndim - 1)) for bound in (self.low, self.high)]
         return replace(self, low=self.low.min(leading[0]), high=self.high.max(leading[1]))
 
 
-def bounded(low: ArrayLike, high: ArrayLike, typical: float, *sources: Range) -> Range:
+def bounded(low: ArrayLike, high: ArrayLike, typical: float, *sources: Interval) -> Interval:
     """Bounds that follow from those of `sources`. With no sources they hold unconditionally."""
     low, high = np.asarray(low, float), np.asarray(high, float)
-    found = Range(
+    found = Interval(
         np.where(np.isnan(low), -np.inf, low),
         np.where(np.isnan(high), np.inf, high),
         math.inf if math.isnan(typical) else float(typical),
@@ -77,18 +77,18 @@ def bounded(low: ArrayLike, high: ArrayLike, typical: float, *sources: Range) ->
     return replace(found, typical=min(found.typical, found.peak))
 
 
-def assumed(typical: float) -> Range:
+def assumed(typical: float) -> Interval:
     """For a tensor that nothing bounds."""
     reach = np.asarray(ASSUMED_HEADROOM * (typical if math.isfinite(typical) else math.inf))
-    return Range(-reach, reach, typical, proved=False)
+    return Interval(-reach, reach, typical, proved=False)
 
 
-def proved_if(holds: object, found: Range) -> Range:
+def proved_if(holds: object, found: Interval) -> Interval:
     """The same bounds, which are only an assumption unless something `holds`."""
     return found if holds else replace(found, proved=False)
 
 
-def trusted(worst_case: Range) -> Range:
+def trusted(worst_case: Interval) -> Interval:
     """A product's worst case where it says something, and otherwise an assumption."""
     telling = worst_case.peak <= ROOMY or worst_case.depth <= _MEANINGFUL_DEPTH
     if worst_case.proved and telling and math.isfinite(worst_case.peak):

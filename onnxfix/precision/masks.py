@@ -7,11 +7,11 @@ added or selected, it can be clamped to a number that FP16 has.
 
 import onnx_ir as ir
 
-from onnxfix.graph import is_constant, producer, scalar, walk
-from onnxfix.graph.constants import stored
-from onnxfix.graph.nodes import operator
+from onnxfix.graph import is_constant, operator, producer, scalar, walk
+from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph.traits import PRODUCTS, SIZE_READERS
 from onnxfix.graph.walks import behind, search_back, sources_of
-from onnxfix.precision.operators import MOVES, PRODUCTS, RESHAPES, SIZE_READERS, data_inputs
+from onnxfix.precision.operators import COPIES, RESHAPES, data_inputs
 
 MASK_VALUE = 49152.0
 """Leaves room for scores up to 16,000, and is coarse enough to absorb those below 16, as the
@@ -54,7 +54,7 @@ def carries_mask(node: ir.Node) -> bool:
     """Whether a huge constant that goes in still stands for infinity when it comes out."""
     if node.op_type == "Mul":
         return any(_is_indicator(value) for value in data_inputs(node).values())
-    return node.op_type in MOVES or node.op_type in ("Add", "Clip", "Max", "Min", "Neg", "Sub")
+    return node.op_type in COPIES or node.op_type in ("Add", "Clip", "Max", "Min", "Neg", "Sub")
 
 
 def _is_indicator(value: ir.Value) -> bool:
@@ -76,7 +76,7 @@ def _sources_until_inverted(value: ir.Value) -> list[ir.Value]:
 
 
 def _is_other_arithmetic(value: ir.Value) -> bool:
-    return value.producer() is not None and not producer(value, *MOVES, "Add", "Mul", "Neg", "Sub")
+    return value.producer() is not None and not producer(value, *COPIES, "Add", "Mul", "Neg", "Sub")
 
 
 def _is_other_input(value: ir.Value) -> bool:

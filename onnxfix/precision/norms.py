@@ -7,26 +7,25 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, producer, scalar, walk
-from onnxfix.graph.nodes import operator
-from onnxfix.graph.statistics import (
+from onnxfix.graph import attribute, dims, operator, producer, scalar, walk
+from onnxfix.graph.analysis.squares import (
     SQUARE_REDUCTIONS,
     base_of_square,
     is_root,
+    square_to_root,
     squared_operand,
-    statistics_region,
     without_casts,
 )
 from onnxfix.graph.walks import reach
 from onnxfix.precision.elementwise import add, multiply, power
-from onnxfix.precision.interval import Ball, Range, assumed, bounded
+from onnxfix.precision.interval import Ball, Interval, assumed, bounded
 from onnxfix.precision.operators import reduced_sizes
 
 _SQUARES_BEFORE = {"ReduceMean": 1, "ReduceSum": 1, "ReduceL2": 0, "ReduceSumSquare": 0}
 """The plain reductions, and how many nodes it takes to square their operand."""
 
 
-def fused_norm(node: ir.Node, inputs: list[Range]) -> Range:
+def fused_norm(node: ir.Node, inputs: list[Interval]) -> Interval:
     shape = dims(node.inputs[0])
     if node.op_type in ("LayerNormalization", "RMSNormalization"):
         axis, scale = attribute(node, "axis"), dims(node.inputs[1])
@@ -42,7 +41,7 @@ def fused_norm(node: ir.Node, inputs: list[Range]) -> Range:
     return add(scaled, factors[1]) if len(factors) > 1 else scaled
 
 
-def batch_norm(node: ir.Node, inputs: list[Range]) -> Range:
+def batch_norm(node: ir.Node, inputs: list[Interval]) -> Interval:
     x, scale, bias, mean, variance = inputs
     epsilon = attribute(node, "epsilon")
     gain = multiply(scale, power(add(variance, bounded(epsilon, epsilon, epsilon)), -0.5))
@@ -55,11 +54,11 @@ def batch_norm(node: ir.Node, inputs: list[Range]) -> Range:
     return worst_case if worst_case.proved and not trains else assumed(typical)
 
 
-def decomposed_norms(graph: ir.Graph) -> dict[ir.Node, Range]:
+def decomposed_norms(graph: ir.Graph) -> dict[ir.Node, Interval]:
     """The nodes that divide a tensor by the root of its own squares, and their results."""
     found = {}
     for reduction in (node for node in walk(graph) if node.op_type in SQUARE_REDUCTIONS):
-        region, x = statistics_region(reduction), squared_operand(reduction)
+        region, x = square_to_root(reduction), squared_operand(reduction)
         if x is None or not (
             is_root(region[-1]) or reduction.op_type == "ReduceL2" or _inverts(region)
         ):
@@ -111,7 +110,7 @@ def _guard(value: ir.Value | None) -> float | None:
     return scalar(product.inputs[1] if product and is_scaled else value)
 
 
-def _unit_of(reduction: ir.Node, region: list[ir.Node]) -> Range | None:
+def _unit_of(reduction: ir.Node, region: list[ir.Node]) -> Interval | None:
     sizes, rank = reduced_sizes(reduction), len(dims(reduction.inputs[0]) or ())
     if not sizes or not attribute(reduction, "keepdims") or not _is_plain(reduction, region):
         return None
@@ -134,7 +133,7 @@ def _is_plain(reduction: ir.Node, region: list[ir.Node]) -> bool:
     return False
 
 
-def _unit(sizes: tuple[int | None, ...], mean: bool, last: bool) -> Range:
+def _unit(sizes: tuple[int | None, ...], mean: bool, last: bool) -> Interval:
     """A normalised tensor. `last` says that the last axis, and so each row, is one unit."""
     count = math.prod(size or 0 for size in sizes)
     if not count:

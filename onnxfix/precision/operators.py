@@ -6,46 +6,42 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import (
-    attribute,
-    constant,
-    dims,
-    is_used,
-    named_input,
-    parameter,
-    walk,
+from onnxfix.graph import constant, dims, is_used, operator, parameter, subgraphs, walk
+from onnxfix.graph.schemas import attribute, named_input, schema
+from onnxfix.graph.traits import (
+    ACTIVATIONS,
+    COMPARISONS,
+    FLOAT_TESTS,
+    MEANS,
+    MOVES,
+    NORMS,
+    PRODUCTS,
+    RECURRENT,
+    VIEWS,
+    operator_set,
 )
-from onnxfix.graph.nodes import operator, operator_set, schema, subgraphs
 from onnxfix.graph.walks import reach, results_of
-from onnxfix.targets import Target, violations
+from onnxfix.targets import Target
+from onnxfix.targets.limit import violations
 
 FLOAT = ir.DataType.FLOAT
 
-
-RESHAPES = operator_set("Cast Dropout Flatten Identity Reshape Squeeze Unsqueeze")
-MOVES = RESHAPES | operator_set("""
-    Concat DepthToSpace Expand Gather GatherElements GatherND Pad ReverseSequence ScatterElements
-    ScatterND Slice SpaceToDepth Split Tile Transpose Trilu Where
-""")
-"""Each element of the result is an element of an input, or zero."""
-POOLS = operator_set("""
-    AveragePool GlobalAveragePool GlobalMaxPool MaxPool ReduceMax ReduceMean ReduceMin Resize
-    Upsample
-""")
-PRODUCTS = operator_set("Conv ConvTranspose Einsum Gemm MatMul")
-RECURRENCES = operator_set("GRU LSTM RNN")
-HEAVY = PRODUCTS | RECURRENCES | {"Attention"}
-NORMS = operator_set("GroupNormalization InstanceNormalization LayerNormalization RMSNormalization")
-HOMOGENEOUS = MOVES | POOLS | operator_set("Abs Add LeakyRelu Max Mean Min Neg Relu Sub Sum")
+# At inference a Dropout changes nothing, and neither does a Cast between floats in an FP32 model.
+RESHAPES = VIEWS | {"Cast", "Dropout"}
+COPIES = MOVES | RESHAPES
+BLENDS = MEANS | operator_set(
+    "AveragePool GlobalMaxPool MaxPool ReduceMax ReduceMin Resize Upsample"
+)
+"""Each element of the result is a weighted mean of elements of the input, or one of them."""
+HEAVY = PRODUCTS | RECURRENT | {"Attention"}
+HOMOGENEOUS = COPIES | BLENDS | operator_set("Abs Add LeakyRelu Max Mean Min Neg Relu Sub Sum")
 """Scaling every float input by a positive factor scales the result by the same."""
-COMPARISONS = operator_set("Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual")
-SIZE_READERS = operator_set("Shape Size")
-_OTHER_ARITHMETIC = operator_set("""
-    Atan BatchNormalization Celu Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish Log LogSoftmax
-    LRN Mish Mul Pow PRelu ReduceSum RotaryEmbedding Selu Sigmoid Softmax Softplus Softsign Sqrt
-    Swish Tanh ThresholdedRelu
+TESTS = COMPARISONS | FLOAT_TESTS
+_NARROWABLE = HOMOGENEOUS | HEAVY | NORMS | TESTS | ACTIVATIONS
+_NARROWABLE |= operator_set("""
+    Atan BatchNormalization Clip Div Erf Exp Log LogSoftmax LRN Mul Pow PRelu ReduceSum
+    RotaryEmbedding Softmax Sqrt Swish
 """)
-_NARROWABLE = HOMOGENEOUS | HEAVY | NORMS | COMPARISONS | _OTHER_ARITHMETIC
 
 
 def is_float(value: ir.Value | None) -> bool:

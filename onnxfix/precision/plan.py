@@ -7,18 +7,11 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnxfix.graph import is_constant, walk
-from onnxfix.graph.constants import stored
+from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph.traits import NORMS, SIZE_READERS
 from onnxfix.graph.walks import remembering
 from onnxfix.precision.masks import Use
-from onnxfix.precision.operators import (
-    COMPARISONS,
-    HEAVY,
-    NORMS,
-    SIZE_READERS,
-    data_inputs,
-    float_outputs,
-    has_narrow_form,
-)
+from onnxfix.precision.operators import HEAVY, TESTS, data_inputs, float_outputs, has_narrow_form
 from onnxfix.precision.ranges import Extent, Ranges
 from onnxfix.precision.scaling import Scaling, Shifts
 from onnxfix.precision.structure import structural_reasons
@@ -101,7 +94,7 @@ def _not_worth_casts(narrow: list[ir.Node]) -> list[ir.Node]:
     after_wide: dict[ir.Node, None] = {}
     for node in narrow:
         sources = [v.producer() for v in data_inputs(node).values() if not is_constant(v)]
-        if node.op_type in COMPARISONS:  # rounding an input can flip the answer
+        if node.op_type in TESTS:  # rounding an input can flip the answer
             sources = [source for source in sources if source is not None]
         elif not sources or node.op_type in HEAVY or node.op_type in NORMS:
             continue

@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import attribute, dims
-from onnxfix.graph.constants import Array
+from onnxfix.graph.analysis.constants import Array
 from onnxfix.precision.elementwise import ZERO, add, multiply, union
-from onnxfix.precision.interval import Range, assumed, bounded, trusted
+from onnxfix.precision.interval import Interval, assumed, bounded, trusted
 from onnxfix.precision.weights import row_blocks, tensor_of
 
 _USUAL_DEPTH = 64
@@ -30,7 +30,7 @@ class _Channels:
     """The sum of the squared weights."""
 
 
-def product(node: ir.Node, inputs: list[Range]) -> Range:
+def product(node: ir.Node, inputs: list[Interval]) -> Interval:
     x = inputs[0]
     weights = tensor_of(node.inputs[1]) if node.op_type != "Einsum" else None
     if weights is None or weights.size == 0 or not _has_plain_layout(node, weights):
@@ -45,7 +45,7 @@ def product(node: ir.Node, inputs: list[Range]) -> Range:
     return result if x.simplex else trusted(replace(result, mask=False))
 
 
-def _exactly(number: float) -> Range:
+def _exactly(number: float) -> Interval:
     return bounded(number, number, abs(number))
 
 
@@ -55,7 +55,7 @@ def _has_plain_layout(node: ir.Node, weights: ir.TensorProtocol) -> bool:
     return len(weights.shape) == 2 and not attribute(node, "transA")
 
 
-def _with_weights(node: ir.Node, x: Range, weights: ir.TensorProtocol) -> Range:
+def _with_weights(node: ir.Node, x: Interval, weights: ir.TensorProtocol) -> Interval:
     is_convolution = node.op_type.startswith("Conv")
     x = union([x.flattened(), ZERO]) if is_convolution else x.along_last_axis()
     by_rows = node.op_type == "Conv" or bool(attribute(node, "transB"))
@@ -95,7 +95,7 @@ def _channels(
     return _Channels(sums[0], sums[1] ** (1 / order), sums[2])
 
 
-def _of_two_tensors(node: ir.Node, inputs: list[Range]) -> Range:
+def _of_two_tensors(node: ir.Node, inputs: list[Interval]) -> Interval:
     if node.op_type == "MatMul" and inputs[0].simplex:
         return union([inputs[1].flattened(), ZERO])
     factors = inputs if node.op_type == "Einsum" else inputs[:2]

@@ -9,14 +9,14 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, is_constant, named_input, walk
-from onnxfix.graph.constants import forget_constant, stored
-from onnxfix.graph.nodes import operator, subgraphs
-from onnxfix.graph.shapes import is_opaque
-from onnxfix.graph.statistics import is_scaled_by_its_peak
+from onnxfix.graph import attribute, dims, is_constant, named_input, operator, subgraphs, walk
+from onnxfix.graph.analysis.constants import forget_constant, stored
+from onnxfix.graph.analysis.squares import is_scaled_by_its_peak
+from onnxfix.graph.inference.shapes import is_opaque
+from onnxfix.graph.traits import NORMS, PRODUCTS, RECURRENT
 from onnxfix.graph.walks import remembering
 from onnxfix.precision.elementwise import ZERO, elementwise, moved, union
-from onnxfix.precision.interval import ROOMY, Range, assumed, bounded, proved_if, trusted
+from onnxfix.precision.interval import ROOMY, Interval, assumed, bounded, proved_if, trusted
 from onnxfix.precision.masks import (
     MASK_VALUE,
     Use,
@@ -27,11 +27,8 @@ from onnxfix.precision.masks import (
 )
 from onnxfix.precision.norms import batch_norm, decomposed_norms, fused_norm
 from onnxfix.precision.operators import (
-    MOVES,
-    NORMS,
-    POOLS,
-    PRODUCTS,
-    RECURRENCES,
+    BLENDS,
+    COPIES,
     computed_from,
     data_inputs,
     is_float,
@@ -63,7 +60,7 @@ class Ranges:
     """What the graph alone says. Nothing is run."""
 
     def __init__(self, model: ir.Model) -> None:
-        self._ranges: dict[ir.Value, Range] = {}
+        self._ranges: dict[ir.Value, Interval] = {}
         self._sites = mask_sites(model.graph)
         self._masks: set[Use] = set()
         self.masks_in: dict[ir.Value, set[Use]] = {}
@@ -76,7 +73,7 @@ class Ranges:
         }
         """The operands that are masks, and the magnitude to which each can be clamped."""
 
-    def __getitem__(self, value: ir.Value) -> Range:
+    def __getitem__(self, value: ir.Value) -> Interval:
         if value not in self._ranges:
             self._ranges[value] = _of_source(value)
         return self._ranges[value]
@@ -109,7 +106,7 @@ class Ranges:
                 self._ranges[inner] = assumed(self[outer].typical or 1)
         self._visit(body)
 
-    def _of_output(self, node: ir.Node, position: int) -> Range:
+    def _of_output(self, node: ir.Node, position: int) -> Interval:
         value = node.outputs[position]
         if is_constant(value) and not _reads_weights(node) and (tensor := tensor_of(value)):
             return _of_tensor(tensor)
@@ -134,7 +131,7 @@ class Ranges:
             if masks:
                 self.masks_in[result] = masks
 
-    def _operand(self, node: ir.Node, position: int, value: ir.Value) -> Range:
+    def _operand(self, node: ir.Node, position: int, value: ir.Value) -> Interval:
         known = self[value]
         if (node, position) not in self._sites:
             return known
@@ -176,13 +173,13 @@ def _reads_weights(node: ir.Node) -> bool:
     return any(shape is None or math.prod(n or 1 for n in shape) > 1 << 16 for shape in shapes)
 
 
-def _of_source(value: ir.Value) -> Range:
+def _of_source(value: ir.Value) -> Interval:
     """Inputs are assumed to be of about unit size."""
     tensor = stored(value)
     return _of_tensor(tensor) if tensor is not None and is_float(value) else assumed(1)
 
 
-def _of_tensor(tensor: ir.TensorProtocol) -> Range:
+def _of_tensor(tensor: ir.TensorProtocol) -> Interval:
     with np.errstate(all="ignore"):
         summary = summarize(tensor)
     found = bounded(summary.low, summary.high, summary.rms)
@@ -191,15 +188,15 @@ def _of_tensor(tensor: ir.TensorProtocol) -> Range:
     return replace(found, mask=True, typical=summary.rms or found.peak)
 
 
-def _transfer(node: ir.Node, position: int, inputs: list[Range]) -> Range | None:
+def _transfer(node: ir.Node, position: int, inputs: list[Interval]) -> Interval | None:
     name = operator(node)
     if not inputs:
         return None if node.domain else _from_integers(node)
     if node.domain or _has_unseen_operand(node):
         return None
-    if position > 0 and name not in (*MOVES, *RECURRENCES):
+    if position > 0 and name not in (*COPIES, *RECURRENT):
         return None
-    if name in MOVES or name in POOLS or name == "TopK":
+    if name in COPIES or name in BLENDS or name == "TopK":
         return None if attribute(node, "reduction", "none") != "none" else moved(node, inputs)
     if name in PRODUCTS:
         return product(node, inputs)
@@ -247,7 +244,7 @@ def _steps(recurrence: ir.Node) -> int | None:
     return shape[attribute(recurrence, "layout", 0)]
 
 
-def _summed(node: ir.Node, x: Range) -> Range:
+def _summed(node: ir.Node, x: Interval) -> Interval:
     sizes = None if node.op_type == "CumSum" else reduced_sizes(node)
     if sizes is None or None in sizes.values():
         return assumed(x.typical * _TYPICAL_COUNT)
@@ -255,7 +252,7 @@ def _summed(node: ir.Node, x: Range) -> Range:
     return trusted(bounded(-count * x.peak, count * x.peak, x.typical * count**0.75, x))
 
 
-def _from_integers(node: ir.Node) -> Range | None:
+def _from_integers(node: ir.Node) -> Interval | None:
     if node.op_type == "ConstantOfShape":
         fill = attribute(node, "value")
         return ZERO if fill is None else _of_tensor(fill).flattened()

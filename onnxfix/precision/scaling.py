@@ -12,17 +12,18 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfix.graph import is_constant
-from onnxfix.graph.constants import stored
-from onnxfix.graph.weights import is_large
+from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph.proto.weights import is_large
+from onnxfix.graph.traits import LINEAR_LAYERS, NORMS
 from onnxfix.precision.interval import ROOMY
 from onnxfix.precision.masks import Use
-from onnxfix.precision.operators import HOMOGENEOUS, NORMS, data_inputs, float_outputs
+from onnxfix.precision.operators import HOMOGENEOUS, data_inputs, float_outputs
 from onnxfix.precision.ranges import Extent
 
 SMALLEST_NORMAL = 2.0**-14
 TOO_LARGE = "too large for FP16"
 TOO_SMALL = "too small for FP16"
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Div")
+_WEIGHTED = LINEAR_LAYERS | {"Div", "Mul"}
 # A stream's typical size is an estimate, and its quiet channels lie well below it.
 _QUIETEST_SHIFTED = 16 * SMALLEST_NORMAL
 _VANISHING = SMALLEST_NORMAL / 4
@@ -185,7 +186,7 @@ def _is_linear(value: ir.Value) -> bool:
 
 def _is_product(value: ir.Value) -> bool:
     node = value.producer()
-    return node is not None and node.op_type in _WEIGHTED[:4] and _weight_position(node) is not None
+    return node is not None and node.op_type in LINEAR_LAYERS and _weight_position(node) is not None
 
 
 def _is_shared(value: ir.Value) -> bool:

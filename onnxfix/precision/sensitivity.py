@@ -11,13 +11,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import is_constant, walk
-from onnxfix.graph.edit import take_over
-from onnxfix.precision.operators import HEAVY, NORMS, data_inputs, float_outputs
+from onnxfix.graph.editing.edit import take_over
+from onnxfix.graph.traits import NORMS
+from onnxfix.precision.operators import HEAVY, data_inputs, float_outputs
 from onnxfix.precision.plan import Plan
 from onnxfix.progress import announce
-from onnxfix.verification.compare import Tensors, differences, worst
-from onnxfix.verification.reference import Session
-from onnxfix.verification.rounding import bare_node, round_trip
+from onnxfix.runtime.cpu import Session
+from onnxfix.runtime.inputs.samples import Tensors
+from onnxfix.runtime.simulation.rounding import bare_node, round_trip
+from onnxfix.verification.compare import differences, worst
 
 _SWITCHES = "onnxfix/switches"
 _FIRST_REGIONS = 8

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfix.errors import Declined
-from onnxfix.graph import walk
-from onnxfix.graph.nodes import HALVES, all_values, opset_of
-from onnxfix.graph.opset import raise_opset
-from onnxfix.graph.shapes import infer
-from onnxfix.precision.convert import copy_of
+from onnxfix.graph import HALVES, all_values, opset_of, walk
+from onnxfix.graph.inference.shapes import infer
+from onnxfix.graph.opset.upgrade import raise_opset
 from onnxfix.precision.operators import data_inputs, float_outputs
+from onnxfix.precision.retyping import copy_of
+from onnxfix.runtime.simulation.rounding import widen
+from onnxfix.runtime.substitutes import plugin_nodes
 from onnxfix.targets import Target
-from onnxfix.verification.rounding import widen
-from onnxfix.verification.stand_ins import plugin_nodes
 
 DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _OPSETS_THAT_ADD_BF16 = (22, 13)  # to convolutions and pooling; to most other operators

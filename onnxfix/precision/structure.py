@@ -4,21 +4,14 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, is_constant, producer, scalar, walk
-from onnxfix.graph.constants import stored
-from onnxfix.graph.nodes import all_graphs, operator, subgraphs
-from onnxfix.graph.statistics import SQUARE_REDUCTIONS, is_peak_exponent, statistics_region
+from onnxfix.graph import attribute, is_constant, operator, producer, scalar
+from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph.analysis.squares import SQUARE_REDUCTIONS, is_peak_exponent, square_to_root
+from onnxfix.graph.proto.weights import is_large
+from onnxfix.graph.scopes import all_graphs, subgraphs, walk
+from onnxfix.graph.traits import NORMS, QUANTIZERS, ROUNDINGS, SIZE_READERS
 from onnxfix.graph.walks import reach, search_back, sources_of
-from onnxfix.graph.weights import is_large
-from onnxfix.precision.operators import (
-    HEAVY,
-    MOVES,
-    NORMS,
-    SIZE_READERS,
-    data_inputs,
-    float_outputs,
-    is_float,
-)
+from onnxfix.precision.operators import COPIES, HEAVY, data_inputs, float_outputs, is_float
 
 STATISTICS = "norm statistics"
 INDEX = "becomes an index or a shape"
@@ -27,13 +20,12 @@ QUANTISED = "quantised"
 INTEGERS = "computed from integers and constants"
 DIVISION = "divides by a run-time value"
 
-_ROUNDING = ("Ceil", "Floor", "Mod", "NonMaxSuppression", "OneHot", "Range", "Round")
+_DISCONTINUOUS = ROUNDINGS | {"Mod", "NonMaxSuppression", "OneHot", "Range"}
 _COORDINATES = {
     **dict.fromkeys(("GridSample", "MaxRoiPool", "RoiAlign", "Upsample"), (1,)),
     "DeformConv": (2,),
     "Resize": (1, 2),
 }
-_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
 def structural_reasons(model: ir.Model) -> dict[ir.Node, str]:
@@ -50,7 +42,7 @@ def structural_reasons(model: ir.Model) -> dict[ir.Node, str]:
             reasons.setdefault(node, reason)
 
     for node in nodes:
-        if node.op_type in SQUARE_REDUCTIONS and (region := statistics_region(node)):
+        if node.op_type in SQUARE_REDUCTIONS and (region := square_to_root(node)):
             # With the node that applies them: the root may be far too large or small for FP16.
             give(STATISTICS, [*region, *_readers_through_moves(region[-1], moved)])
     for node in nodes:
@@ -66,7 +58,7 @@ def structural_reasons(model: ir.Model) -> dict[ir.Node, str]:
 
 def _readers_through_moves(node: ir.Node, seen: set[ir.Value]) -> Iterator[ir.Node]:
     def moves(value: ir.Value) -> Iterator[ir.Value]:
-        return (n.outputs[0] for n in value.consumers() if n.op_type in MOVES and float_outputs(n))
+        return (n.outputs[0] for n in value.consumers() if n.op_type in COPIES and float_outputs(n))
 
     return (n for value in reach(node.outputs[:1], moves, seen) for n in value.consumers())
 
@@ -76,13 +68,15 @@ def _exact_operands(node: ir.Node) -> Iterator[tuple[str, list[ir.Value | None]]
     result = node.outputs[0].dtype
     if node.op_type == "Round" and is_peak_exponent(node.outputs[0]):
         return  # a norm's unit cancels, whichever way it is rounded
-    if node.op_type in _ROUNDING or (node.op_type == "Cast" and result and result.is_integer()):
+    if node.op_type in _DISCONTINUOUS or (
+        node.op_type == "Cast" and result and result.is_integer()
+    ):
         yield INDEX, list(node.inputs)
     elif node.op_type in _COORDINATES:
         yield INDEX, [v for i, v in enumerate(node.inputs) if i in _COORDINATES[node.op_type]]
     elif node.op_type in ("Sin", "Cos", "Tan"):
         yield POSITION, list(node.inputs)
-    elif node.op_type in _QUANTIZERS:
+    elif node.op_type in QUANTIZERS:
         yield QUANTISED, list(node.inputs)
 
 
@@ -132,7 +126,7 @@ def _guard_of(value: ir.Value | None) -> ir.Node | None:
 
 
 def _guarded_by(value: ir.Value) -> list[ir.Value]:
-    node = producer(value, "Add", "Clip", "Max", "Sqrt", *MOVES)
+    node = producer(value, "Add", "Clip", "Max", "Sqrt", *COPIES)
     varying = [v for v in data_inputs(node).values() if not is_constant(v)] if node else []
     return varying if len(varying) == 1 else []
 

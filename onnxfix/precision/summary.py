@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import label
+from onnxfix.graph import label
 from onnxfix.precision.interval import FP16_LARGEST
 from onnxfix.precision.masks import MASK_VALUE, Use
 from onnxfix.precision.operators import data_inputs, float_outputs

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph.constants import Array, constant, stored
-from onnxfix.graph.weights import FileTensor, derived
+from onnxfix.graph.analysis.constants import Array, constant, stored
+from onnxfix.graph.proto.weights import FileTensor, derived
 
 _BLOCK_ELEMENTS = 1 << 20
 _KEPT_WHOLE = 1 << 14

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from onnxfix.catalog import entries
+from onnxfix.finding_kinds import FindingKind
 from onnxfix.report.text import printable
 from onnxfix.results import Finding, Result
 from onnxfix.version import __version__
@@ -70,7 +71,7 @@ def _sarif_result(note: _Annotation) -> dict[str, Any]:
 def _annotations(results: Sequence[Result]) -> Iterator[_Annotation]:
     for result in results:
         findings = [
-            *([Finding(rule="bad-input", message=result.error)] if result.error else []),
+            *([FindingKind.BAD_INPUT.finding(result.error)] if result.error else []),
             *(Finding(rule=undone.rule, message=undone.reason) for undone in result.undone),
             *result.findings,
         ]

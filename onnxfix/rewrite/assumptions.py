@@ -5,15 +5,13 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxfix.graph import walk
-from onnxfix.graph.builder import BUILT
+from onnxfix.finding_kinds import FindingKind
+from onnxfix.graph import all_values, label, walk
 from onnxfix.graph.declarations import is_overridable, shared_names
-from onnxfix.graph.nodes import all_values, label
-from onnxfix.graph.shapes import has_only_declared_rank, is_opaque
-from onnxfix.results import Finding
-from onnxfix.rewrite.discovery import DECLARED_SHAPES
-from onnxfix.rewrite.engine import Outcome
+from onnxfix.graph.editing.builder import BUILT
+from onnxfix.graph.inference.shapes import has_only_declared_rank, is_opaque
 from onnxfix.rewrite.rule import Context, Rule
+from onnxfix.rewrite.runner import Outcome
 from onnxfix.rewrite.undo import Rewriter
 
 
@@ -45,12 +43,8 @@ def _errors(outcome: Outcome) -> int:
 
 
 def _state(outcome: Outcome, facts: list[str]) -> None:
-    warnings = [
-        Finding(
-            rule=DECLARED_SHAPES, message=f"the rewrites assume that {fact}", severity="warning"
-        )
-        for fact in facts
-    ]
+    kind = FindingKind.DECLARED_SHAPES
+    warnings = [kind.finding(f"the rewrites assume that {f}", severity="warning") for f in facts]
     first = outcome.rewrites[0]
     outcome.rewrites[0] = replace(first, assumptions=(*first.assumptions, *warnings))
     outcome.findings += warnings

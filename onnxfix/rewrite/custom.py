@@ -15,9 +15,9 @@ import onnx_ir as ir
 
 from onnxfix.errors import Declined, InputError, first_line
 from onnxfix.graph.declarations import is_trusted, set_trust
-from onnxfix.graph.load import external_files, from_proto, repairs_of
-from onnxfix.graph.save import MAX_INLINE_BYTES, large_bytes
-from onnxfix.graph.serialize import to_proto
+from onnxfix.graph.io.load import external_files, from_proto, repairs_of
+from onnxfix.graph.io.save import MAX_INLINE_BYTES, large_bytes
+from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.rewrite.rule import Rule, Stage
 
 _ENTRY_POINTS = ("fix", "rule", "rewrite", "apply", "transform")

@@ -2,33 +2,45 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from graphlib import TopologicalSorter
+from itertools import pairwise
 from types import ModuleType
 
-from onnxfix.catalog import rule_modules
+from onnxfix.catalog import PACKAGE, rule_modules
 from onnxfix.errors import InputError, did_you_mean
+from onnxfix.finding_kinds import FindingKind
 from onnxfix.rewrite.custom import Simplify, load_rule_file
-from onnxfix.rewrite.rule import Rule
+from onnxfix.rewrite.rule import Lowering, Rule, Stage
 from onnxfix.settings import Settings
 
 RAISE_OPSET = "raise-opset"
-UNSUPPORTED = "unsupported"
-"""The name on findings about nodes that the target refuses and no rule knows."""
-CLASSIC_PORTABILITY = "classic-portability"
-"""The name on warnings about what classic TensorRT would refuse, under an assumed target."""
-FP16_HAZARD = "fp16-hazard"
-"""The name on findings that come from a model's ranges, and not from a rule."""
-DECLARED_SHAPES = "declared-shapes"
-"""The name on warnings that the rewrites rely on what the model only declares."""
-INVALID_ONNX = "invalid-onnx"
-"""The name on the finding that ONNX's checker refuses the model."""
+_GROUPS = {"general": ("folding", "ranges", "spelling")}
+"""Names that select several families."""
 
 
 @functools.cache
 def builtin_rules() -> tuple[Rule, ...]:
     modules = (importlib.import_module(name) for name in rule_modules())
-    rules = (rule for module in modules for rule in rules_in(module))
-    return tuple(sorted(rules, key=lambda rule: (rule.stage, rule.name)))
+    return in_declared_order(rule for module in modules for rule in rules_in(module))
+
+
+def in_declared_order(rules: Iterable[Rule]) -> tuple[Rule, ...]:
+    """By sweep, and within it as `rules/order.py` says. Other rules do not compete."""
+    earlier: dict[str, set[str]] = defaultdict(set)
+    for chain in importlib.import_module(f"{PACKAGE}.order").CHAINS:
+        for first, second in pairwise(chain.split()):
+            earlier[second].add(first)
+    depth: Counter[str] = Counter()
+    for name in TopologicalSorter(earlier).static_order():
+        depth[name] = max((depth[other] + 1 for other in earlier[name]), default=0)
+    return tuple(sorted(rules, key=lambda rule: (sweep_of(rule), depth[rule.name])))
+
+
+def sweep_of(rule: Rule) -> Stage:
+    """The stage in whose pass over the graph a rule runs."""
+    return Stage.FUSE if isinstance(rule, Lowering) and rule.goes_first else rule.stage
 
 
 def rules_in(module: ModuleType) -> list[Rule]:
@@ -43,10 +55,13 @@ def rules_in(module: ModuleType) -> list[Rule]:
     ]
 
 
-def family(rule: Rule) -> str | None:
-    """The folder that a built-in rule is in, which --select and --ignore accept too."""
+def selectors(rule: Rule) -> set[str]:
+    """What --select and --ignore know a rule by: its name, and a built-in one's folder."""
     package, _, rest = type(rule).__module__.partition(".")
-    return rest.partition(".")[0].replace("_", "-") if package == "onnxfix_rules" else None
+    if package != PACKAGE:
+        return {rule.name}
+    family = rest.partition(".")[0].replace("_", "-")
+    return {rule.name, family, *(name for name, group in _GROUPS.items() if family in group)}
 
 
 def select_rules(settings: Settings) -> list[Rule]:
@@ -59,24 +74,17 @@ def select_rules(settings: Settings) -> list[Rule]:
     # What a selected rule needs is implied, and so are the rules that the user supplied.
     implied = {RAISE_OPSET: True, "name-outputs": settings.rename, "barrier": settings.barrier}
     wanted = {*settings.select, *(name for name, needed in implied.items() if needed)}
-    chosen = [rule for rule in builtin if not settings.select or {rule.name, family(rule)} & wanted]
-    kept = (r for r in (*custom, *chosen) if not {r.name, family(r)} & set(settings.ignore))
-    return sorted(kept, key=lambda rule: rule.stage)
+    chosen = [rule for rule in builtin if not settings.select or selectors(rule) & wanted]
+    kept = (r for r in (*custom, *chosen) if not selectors(r) & set(settings.ignore))
+    return sorted(kept, key=sweep_of)
 
 
 def _check_names(rules: Sequence[Rule], settings: Settings) -> None:
     names = [rule.name for rule in rules]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"two rules are called {repeated[0]!r}; rename one")
-    known = {
-        *names,
-        *filter(None, map(family, rules)),
-        UNSUPPORTED,
-        CLASSIC_PORTABILITY,
-        FP16_HAZARD,
-        DECLARED_SHAPES,
-        INVALID_ONNX,
-    }
+    known = {name for rule in rules for name in selectors(rule)}
+    known.update(kind.value for kind in FindingKind if kind.selectable)
     for name in (*settings.select, *settings.ignore):
         if name not in known:
             raise InputError(f"there is no rule {name!r}.{did_you_mean(name, known)}")

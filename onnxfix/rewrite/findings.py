@@ -2,16 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxfix.graph import walk
-from onnxfix.graph.nodes import label, operator, origin
+from onnxfix.errors import Declined
+from onnxfix.finding_kinds import FindingKind
+from onnxfix.graph import label, operator, origin, walk
 from onnxfix.graph.walks import remembering
 from onnxfix.results import Finding
-from onnxfix.rewrite.discovery import CLASSIC_PORTABILITY, UNSUPPORTED
 from onnxfix.rewrite.rule import Context, Rule
-from onnxfix.targets import Target, violations
+from onnxfix.targets import Target
+from onnxfix.targets.limit import violations
+
+
+class Unfixed(NamedTuple):
+    node: ir.Node | None
+    finding: Finding
+    refusal: Declined | None = None
 
 
 def finding(rule: Rule, message: str, node: ir.Node | None, target: Target) -> Finding:
@@ -27,23 +35,21 @@ def assumption(fault: Finding, fact: str) -> Finding:
 
 
 @remembering()
-def with_unsupported(
-    unfixed: Sequence[tuple[ir.Node | None, Finding]], context: Context
-) -> list[Finding]:
+def with_unsupported(unfixed: Sequence[Unfixed], context: Context) -> list[Finding]:
     """The rules' own findings, and one for each other node that the target would refuse."""
-    findings = [_at(node, found) for node, found in unfixed if node is None or node.graph]
-    if context.settings.wants(CLASSIC_PORTABILITY):
+    findings = [_at(node, found) for node, found, _ in unfixed if node is None or node.graph]
+    if context.settings.wants(FindingKind.CLASSIC_PORTABILITY):
         findings += _unportable(context)
-    if not context.settings.wants(UNSUPPORTED):
+    if not context.settings.wants(FindingKind.UNSUPPORTED):
         return findings
-    explained = {node for node, found in unfixed if found.severity == "error"}
+    explained = {node for node, found, _ in unfixed if found.severity == "error"}
     for node in walk(context.model.graph):
         broken = [] if node in explained else violations(node, context.target, finished=True)
         for limit in broken[:1]:
             message = f"{context.target} {limit.reason}"
             blocks = _is_refused(node, context.target)
-            found = Finding(
-                rule=UNSUPPORTED, message=message, advice=limit.advice, blocks_build=blocks
+            found = FindingKind.UNSUPPORTED.finding(
+                message, advice=limit.advice, blocks_build=blocks
             )
             findings.append(_at(node, found))
     return findings
@@ -54,9 +60,8 @@ def _unportable(context: Context) -> Iterator[Finding]:
     for classic in context.target.candidates[1:]:
         for node in walk(context.model.graph):
             if (broken := violations(node, classic)) and not violations(node, context.target):
-                found = Finding(
-                    rule=CLASSIC_PORTABILITY,
-                    message=f"{classic} {broken[0].reason}",
+                found = FindingKind.CLASSIC_PORTABILITY.finding(
+                    f"{classic} {broken[0].reason}",
                     severity="warning",
                     advice="If you have classic TensorRT, name it with --target.",
                 )

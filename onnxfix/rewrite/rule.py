@@ -1,7 +1,7 @@
 """What a rule is."""
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr
 from onnxfix.settings import Options, Settings
-from onnxfix.targets import Target, violations
-from onnxfix.targets.limit import MISSING_OPERATOR
+from onnxfix.targets import Target
+from onnxfix.targets.limit import MISSING_OPERATOR, violations
 
 Replacement = Expr | Sequence[Expr | None] | Mapping[ir.Value, Expr] | None
 
@@ -75,10 +75,11 @@ class Rule:
     near_miss: ClassVar[str] = ""
     """A similar model, with one of the rule's operators, that the rule must leave alone."""
     near_miss_target: ClassVar[str] = ""
-    """A target that has the operator, where the example's needs every form of it rewritten."""
+    """By default the example's; or, if the example is its own near miss, one that accepts it."""
     near_miss_plugin: ClassVar[str] = ""
     """The operator, where no target has it and only a user's plugin makes a rewrite needless."""
     example_target: ClassVar[str] = "rtx"
+    """If the rule has nothing to do there, the oldest target that needs it is taken."""
     example_options: ClassVar[Options] = {}
     """Any other options that the example needs."""
 
@@ -86,7 +87,7 @@ class Rule:
 class NodeRule(Rule):
     """A fault that shows at one node, in any subgraph."""
 
-    operators: ClassVar[tuple[str, ...]] = ()
+    operators: ClassVar[Collection[str]] = ()
     """As `Relu` or `com.microsoft.Gelu`. Empty means every node."""
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
@@ -108,6 +109,8 @@ class Lowering(NodeRule):
 
     limits: ClassVar[tuple[str, ...]] = (MISSING_OPERATOR,)
     """The names of the target's limits that the rewrite gets round."""
+    goes_first: ClassVar[bool] = False
+    """It runs in the sweep before the other lowerings, anywhere in the graph."""
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
         broken = (limit for limit in violations(node, context.target) if limit.name in self.limits)

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from onnxfix.progress import announce
 from onnxfix.results import Undone
-from onnxfix.rewrite.engine import Outcome, Rewrite, RuleFailed, run_rules
 from onnxfix.rewrite.rule import Context, Rule
+from onnxfix.rewrite.runner import Outcome, Rewrite, RuleFailed, run_rules
 
 # A rule that is wrong this often is taken back everywhere, rather than one bisection at a time.
 _STRIKES = 2

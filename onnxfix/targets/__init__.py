@@ -1,6 +1,8 @@
-"""What each TensorRT release accepts, as data with its source."""
+"""What each TensorRT release accepts, as data with its source. No other code names a release.
 
-from onnxfix.targets.limit import Limit, violations
+The command line imports this, so it leaves out `limit`, which needs onnx.
+"""
+
 from onnxfix.targets.target import Target, parse_target
 
-__all__ = ["Limit", "Target", "parse_target", "violations"]
+__all__ = ["Target", "parse_target"]

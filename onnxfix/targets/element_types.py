@@ -6,6 +6,8 @@ Sources: builds with TensorRT-RTX 1.4 and 1.7; for classic releases, onnx-tensor
 
 import onnx_ir as ir
 
+from onnxfix.targets.capabilities import NO_INT8_BINDING
+
 T = ir.DataType
 
 FLOATS = frozenset({T.FLOAT, T.FLOAT16, T.BFLOAT16, T.DOUBLE})
@@ -25,7 +27,7 @@ NO_BINDING = {
     **dict.fromkeys((*ABSENT, T.UINT4, T.INT2, T.UINT2, T.COMPLEX64, T.COMPLEX128), "all"),
     **dict.fromkeys((T.FLOAT8E4M3FNUZ, T.FLOAT8E5M2, T.FLOAT8E5M2FNUZ), "all"),
     **dict.fromkeys((T.BFLOAT16, T.FLOAT8E4M3FN, T.INT4, T.FLOAT4E2M1), "8.5-8.6"),
-    T.INT8: "rtx-1.0-1.6",
+    T.INT8: NO_INT8_BINDING,
 }
 """The releases whose engines cannot have an input or output of each type."""
 

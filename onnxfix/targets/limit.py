@@ -3,13 +3,13 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnxfix.errors import Declined
-from onnxfix.graph.nodes import operator, schema
+from onnxfix.graph import operator, schema
 from onnxfix.targets import limits
 from onnxfix.targets.target import Target
 
@@ -22,7 +22,7 @@ class Limit:
     """One restriction. Every module in `targets/limits/` lists some in `LIMITS`."""
 
     name: str
-    operators: tuple[str, ...]
+    operators: Collection[str]
     releases: str
     """The releases that have it, such as `8.5-10.1, rtx`."""
     reason: str

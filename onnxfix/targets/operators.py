@@ -1,4 +1,4 @@
-"""Which operators and opsets each release parses.
+"""Which operators each release parses.
 
 Sources, for 8.5 to 10.1: the importers and checkers in onnx-tensorrt's release branches. For later
 classic releases: its docs/operators.md of 10.15, and the release notes in NVIDIA/TensorRT. For
@@ -6,7 +6,7 @@ TensorRT-RTX: `OnnxParser.supports_operator` in 1.4 and 1.7. A release between t
 to be like the older one, which at worst costs a rewrite that was not needed.
 """
 
-HIGHEST_OPSET = {"8.5-8.6": 17, "10.0-10.13": 20, "10.14": 23, "10.15+": 24}
+from onnxfix.targets.releases import OLD_RTX
 
 _EVERY_RELEASE = """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast
@@ -33,11 +33,11 @@ _STANDARD = {
     "8.5-10.4": "STFT",
     "8.5-10.13": "Attention",
     "8.5-10.14": "RMSNormalization RotaryEmbedding TensorScatter",
-    "8.5-10, rtx-1.0-1.6": "Swish",
+    f"8.5-10, {OLD_RTX}": "Swish",
     "8.5-11.1, rtx": "DFT",
     # TensorRT-RTX 1.7 parses these into plugins that its wheels lack.
     "8.5+, rtx": "CausalConvWithState LinearAttention",
-    "rtx-1.0-1.6": "RoiAlign",
+    OLD_RTX: "RoiAlign",
     # TensorRT-RTX parses these two, and then has nothing to build them from.
     "rtx": "NonMaxSuppression NonZero",
 }
@@ -50,7 +50,7 @@ _ONNXRUNTIME = {
         com.microsoft.QMoE com.microsoft.RotaryEmbedding
         com.microsoft.SkipSimplifiedLayerNormalization
     """,
-    "8.5+, rtx-1.0-1.6": "com.microsoft.MultiHeadAttention",
+    f"8.5+, {OLD_RTX}": "com.microsoft.MultiHeadAttention",
 }
 # NVIDIA's own operators, which its tools write in more than one domain.
 _NVIDIA = {
@@ -70,7 +70,7 @@ _NVIDIA = {
         TRT_FP4DynamicQuantize TRT_MXFP8DequantizeLinear TRT_MXFP8DynamicQuantize
         TRT_MXFP8QuantizeLinear TRT_QuantizedAttention
     """,
-    "8.5-10, rtx-1.0-1.4": "TRT_Attention TRT_KVCacheUpdate TRT_MoE",
+    f"8.5-10, {OLD_RTX}": "TRT_Attention TRT_KVCacheUpdate TRT_MoE",
 }
 
 

@@ -1,42 +1,65 @@
-"""Sets of TensorRT releases, written as in `8.5-10.1, 10.4+, rtx-1.4, rtx`."""
+"""The TensorRT releases that onnxfix knows. A new one is a row here."""
 
-import functools
-import re
 from dataclasses import dataclass
+from typing import Literal
 
-Version = tuple[int, int]
-_LATEST = 999
-_RANGE = re.compile(r"(rtx-?)?(?:(\d+(?:\.\d+)?)(?:-(\d+(?:\.\d+)?)|(\+))?)?")
+from onnxfix.targets.ranges import ReleaseRange, parse_releases
 
 
 @dataclass(frozen=True)
-class Range:
-    """Consecutive releases of classic TensorRT or of TensorRT-RTX."""
+class Release:
+    """Consecutive releases that rest on the same evidence, and have the same opsets and typing."""
 
-    rtx: bool
-    oldest: Version
-    newest: Version
+    names: str
+    target: str
+    """The value of --target that stands for them, perhaps together with other rows."""
+    highest_opset: int | None
+    """None when the parser enforces none."""
+    typing: Literal["weak", "either", "strong"]
+    evidence: str
+    run: str = "No"
 
-    def overlaps(self, other: "Range") -> bool:
-        return self.rtx == other.rtx and self.oldest <= other.newest and other.oldest <= self.newest
-
-
-@functools.cache
-def parse_releases(text: str) -> tuple[Range, ...]:
-    """`all` is every release, `10` every 10.x, and `10.4+` every classic one from 10.4 on."""
-    parts = ("0+, rtx" if text == "all" else text).split(",")
-    return tuple(_parse_range(part.strip()) for part in parts)
-
-
-def _parse_range(text: str) -> Range:
-    found = _RANGE.fullmatch(text)
-    if not text or found is None:
-        raise ValueError(f"{text!r} is not a range of TensorRT releases")
-    rtx, first, last, open_ended = found.groups()
-    newest = (_LATEST, 0) if open_ended or not first else _version(last or first, _LATEST)
-    return Range(bool(rtx), _version(first or "0", 0), newest)
+    @property
+    def range(self) -> ReleaseRange:
+        return parse_releases(self.names)[0]
 
 
-def _version(text: str, default_minor: int) -> Version:
-    major, _, minor = text.partition(".")
-    return int(major), int(minor or default_minor)
+_BUILDER = "The real parser and builder"
+_SOURCE = "The parser's source and operator table, and what 8.5 showed where the source is the same"
+_CHANGELOG = "The operator table of 10.15, and NVIDIA's changelog"
+_RUN = "engines ran on an H100"
+
+RELEASES = (
+    Release(
+        "8.5", "8.5", 17, "weak", f"{_BUILDER} of 8.5.3.1; the parser's source", f"Yes: {_RUN}"
+    ),
+    Release("8.6", "8.6", 17, "weak", _SOURCE),
+    Release("10.0-10.1", "10", 20, "either", _SOURCE),
+    Release("10.2-10.13", "10", 20, "either", _CHANGELOG),
+    Release("10.14", "10", 23, "either", _CHANGELOG),
+    Release("10.15-10.16", "10", 24, "either", _CHANGELOG),
+    Release("11.0-11.2", "11", 24, "strong", _CHANGELOG),
+    Release("rtx-1.4-1.6", "rtx", None, "strong", f"{_BUILDER} of 1.4", f"1.4 only: {_RUN}"),
+    Release("rtx-1.7", "rtx", None, "strong", _BUILDER, "Built, not run: it refuses Hopper cards"),
+)
+
+OLD_RTX = "rtx-1.0-1.6"
+"""What 1.4 showed holds for all of these, because no other was tried before 1.7."""
+LIKELY_CLASSIC = "10.0"
+"""What somebody who named no target, and has only the bundled TensorRT-RTX, may build with."""
+
+NEWEST_RTX = RELEASES[-1].names
+TARGETS = tuple(dict.fromkeys(release.target for release in RELEASES))
+TARGETS_IN_WORDS = f"{', '.join(TARGETS[:-1])} or {TARGETS[-1]}"
+ONE_RELEASE_IN_WORDS = "one release such as 10.8 or rtx-1.4"
+
+
+def product_line(rtx: bool) -> list[Release]:
+    """The rows of classic TensorRT or of TensorRT-RTX, oldest first."""
+    return [release for release in RELEASES if release.range.rtx == rtx]
+
+
+def release_like(releases: ReleaseRange) -> Release:
+    """The row for the oldest of `releases`. One that has no row is like the row before it."""
+    line = product_line(releases.rtx)
+    return next((row for row in reversed(line) if row.range.oldest <= releases.oldest), line[0])

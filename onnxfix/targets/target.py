@@ -1,16 +1,23 @@
 """The TensorRT that a model is fixed for."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxfix.errors import InputError
-from onnxfix.targets.operators import HIGHEST_OPSET, releases_without
+from onnxfix.targets.operators import releases_without
 from onnxfix.targets.plugins import KNOWN_PLUGINS
-from onnxfix.targets.releases import Range, parse_releases
+from onnxfix.targets.ranges import ReleaseRange, parse_releases
+from onnxfix.targets.releases import (
+    LIKELY_CLASSIC,
+    ONE_RELEASE_IN_WORDS,
+    TARGETS,
+    TARGETS_IN_WORDS,
+    Release,
+    product_line,
+    release_like,
+)
 
-_NAME = re.compile(r"(8\.[56]|1[01](?:\.\d{1,2})?|rtx(?:-\d\.\d{1,2})?)(?:\.\d+)*", re.ASCII)
-_OLDEST_RTX = (1, 4)
-_LIKELY_INSTEAD = "10.0"
+_NAME = re.compile(r"(rtx(?:-\d\.\d{1,2})?|\d{1,2}(?:\.\d{1,2})?)(?:\.\d+)*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,7 @@ class Target:
     """One release, or a family such as `10`: a model fixed for a family suits all its members."""
 
     name: str
-    releases: Range
+    releases: ReleaseRange
     plugins: frozenset[str] = frozenset()
     """Operators that the user says their own plugins provide."""
     assumed: bool = False
@@ -60,31 +67,59 @@ class Target:
         """This target and, if it is only assumed, the classic one that its user may have."""
         if not self.assumed:
             return (self,)
-        return self, parse_target(_LIKELY_INSTEAD, self.plugins)
+        return self, parse_target(LIKELY_CLASSIC, self.plugins)
+
+    @property
+    def release(self) -> Release:
+        return release_like(self.releases)
 
     @property
     def is_weakly_typed(self) -> bool:
         """Whether `trtexec --fp16` may run any layer in FP16, whatever the graph's types say."""
-        return self.includes("8.5-10")
+        return self.release.typing != "strong"
 
     @property
     def has_strong_typing(self) -> bool:
-        return not self.includes("8.5-8.6")
+        return self.release.typing != "weak"
 
     @property
     def highest_opset(self) -> int | None:
         """None when the release does not enforce one."""
-        return min((n for spec, n in HIGHEST_OPSET.items() if self.includes(spec)), default=None)
+        return self.release.highest_opset
 
 
 def parse_target(text: str, plugins: frozenset[str] = frozenset()) -> Target:
-    found = _NAME.fullmatch(text.lower())
-    if found is None:
+    name = found[1] if (found := _NAME.fullmatch(text.lower())) else ""
+    if not {name, re.split(r"[-.]", name)[0]} & set(TARGETS):
+        newer = f" ({note})" if name and (note := newer_than_known(name)) else ""
         raise InputError(
-            f"there is no target {text!r}: choose 8.5, 8.6, 10, 11 or rtx, "
-            "or one release such as 10.8 or rtx-1.4"
+            f"there is no target {text!r}{newer}: choose {TARGETS_IN_WORDS}, "
+            f"or {ONE_RELEASE_IN_WORDS}"
         )
-    (releases,) = parse_releases(found[1])
-    if found[1] == "rtx":
-        releases = Range(True, _OLDEST_RTX, releases.newest)
-    return Target(found[1], releases, plugins)
+    (releases,) = parse_releases(name)
+    if name == "rtx":
+        releases = replace(releases, oldest=product_line(True)[0].range.oldest)
+    return Target(name, releases, plugins)
+
+
+def release_name(rtx: bool, version: str) -> str:
+    """`10.8` for version 10.8.0.43."""
+    return "rtx-" * rtx + ".".join(re.findall(r"\d+", version)[:2])
+
+
+def installed_target(rtx: bool, version: str | None) -> Target:
+    """The target nearest to an installed release. With no version, the newest."""
+    name = release_name(rtx, version) if version else product_line(rtx)[-1].target
+    try:
+        return parse_target(name)
+    except InputError:
+        return parse_target(release_like(parse_releases(name)[0]).target)
+
+
+def newer_than_known(name: str) -> str | None:
+    """A note for a release that is past the end of the table."""
+    (releases,) = parse_releases(name)
+    newest = product_line(releases.rtx)[-1].range.newest
+    if releases.oldest <= newest:
+        return None
+    return f"it is newer than {newest[0]}.{newest[1]}, the last release that onnxfix knows"

@@ -1,21 +1,21 @@
 """Finds the tensors that reduced precision damages, whether or not the outputs show it."""
 
 import contextlib
+import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph.constants import Array
-from onnxfix.graph.nodes import all_values, label
-from onnxfix.verification.child import WorkerError
-from onnxfix.verification.compare import Tensors
-from onnxfix.verification.probes import PEAKS, SKETCH, Probes
-from onnxfix.verification.reference import Session
-from onnxfix.verification.rounding import Rounding, simulate, widen
+from onnxfix.graph import all_values, label
+from onnxfix.graph.analysis.constants import Array
+from onnxfix.runtime.cpu import Session
+from onnxfix.runtime.inputs.samples import Tensors
+from onnxfix.runtime.simulation.probes import PEAKS, SKETCH, Probes
+from onnxfix.runtime.simulation.rounding import Rounding, simulate, widen
+from onnxfix.runtime.worker import WorkerError
 
 _FP16_OVERFLOW = 65520.0
 _FP16_SMALLEST_NORMAL = 2.0**-14
@@ -25,15 +25,21 @@ _NEGLIGIBLE = 0.05
 _SAMPLES_COMPARED = 4
 
 
+class Harm(enum.StrEnum):
+    OVERFLOW = "overflows"
+    UNDERFLOW = "underflows"
+    LOST_DIGITS = "loses its digits"
+
+
 @dataclass(frozen=True)
-class Trouble:
+class RuinedTensor:
     tensor: str
     node: str
-    kind: Literal["overflows", "underflows", "loses its digits"]
+    harm: Harm
     evidence: str
 
     def __str__(self) -> str:
-        return f"tensor {self.tensor!r} of node {self.node!r} {self.kind} ({self.evidence})"
+        return f"tensor {self.tensor!r} of node {self.node!r} {self.harm} ({self.evidence})"
 
 
 class Audit:
@@ -59,7 +65,9 @@ class Audit:
         self._sketches.append({n: a for n, a in outputs.items() if n.startswith(SKETCH)})
         return outputs
 
-    def troubles(self, reopen: Callable[..., Session], samples: Sequence[Tensors]) -> list[Trouble]:
+    def ruined_tensors(
+        self, reopen: Callable[..., Session], samples: Sequence[Tensors]
+    ) -> list[RuinedTensor]:
         """In the order of the graph. All but the first may be its consequences."""
         exact: list[Tensors] = []
         if self._sketches and self._sketches[0]:
@@ -67,31 +75,33 @@ class Audit:
                 session = reopen(edit=self._instrument_exact)
                 exact += map(session.run, samples[: min(_SAMPLES_COMPARED, len(self._sketches))])
                 session.discard()
-        found = (self._trouble(rounding, exact) for rounding in self._roundings)
-        return [trouble for trouble in found if trouble is not None]
+        found = (self._ruined(rounding, exact) for rounding in self._roundings)
+        return [ruined for ruined in found if ruined is not None]
 
     def _instrument_exact(self, model: ir.Model) -> None:
         widen(model)
         names = {rounding.after.name for rounding in self._roundings}
         Probes(model).add_sketches([v for v in all_values(model.graph) if v.name in names])
 
-    def _trouble(self, rounding: Rounding, exact: list[Tensors]) -> Trouble | None:
+    def _ruined(self, rounding: Rounding, exact: list[Tensors]) -> RuinedTensor | None:
         name, node = rounding.after.name or "", label(rounding.node)
         peaks = [sample.get(rounding.before, math.nan) for sample in self._peaks]
         peak = max(filter(math.isfinite, peaks), default=0)
         is_fp16 = rounding.dtype == ir.DataType.FLOAT16
         if is_fp16 and peak >= _FP16_OVERFLOW:
-            return Trouble(name, node, "overflows", f"it reaches {peak:.3g}")
+            return RuinedTensor(name, node, Harm.OVERFLOW, f"it reaches {peak:.3g}")
         if is_fp16 and 0 < peak < _FP16_SMALLEST_NORMAL / 256:
-            return Trouble(name, node, "underflows", f"it stays below {peak:.2g}")
+            return RuinedTensor(name, node, Harm.UNDERFLOW, f"it stays below {peak:.2g}")
         for want, got, peak in zip(exact, self._sketches, peaks, strict=False):
             if SKETCH + name not in want:
                 continue
             error, size = _sketch_error(want[SKETCH + name], got[SKETCH + name], peak)
             if error > _RUINOUS_ERROR[rounding.dtype]:
                 if is_fp16 and size < _FP16_SMALLEST_NORMAL:
-                    return Trouble(name, node, "underflows", f"error {error:.2g} at {size:.2g}")
-                return Trouble(name, node, "loses its digits", f"error {error:.2g}")
+                    return RuinedTensor(
+                        name, node, Harm.UNDERFLOW, f"error {error:.2g} at {size:.2g}"
+                    )
+                return RuinedTensor(name, node, Harm.LOST_DIGITS, f"error {error:.2g}")
         return None
 
 

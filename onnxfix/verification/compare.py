@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxfix.graph.constants import Array
-
-Tensors = Mapping[str, Array]
+from onnxfix.graph.analysis.constants import Array
+from onnxfix.runtime.inputs.samples import Tensors
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.settings import Settings
 
 EXACT = 1e-4
 """The relative L2 error that reordering float32 arithmetic stays within."""
@@ -49,11 +50,21 @@ class Difference:
         return self.peak > max(_PEAK_FACTOR * EXACT, NOISE_FACTOR * peak)
 
     def __str__(self) -> str:
+        return f"output {self.description}"
+
+    @property
+    def description(self) -> str:
+        """For any tensor, whether or not it is an output."""
         if self.problem is not None:
-            return f"output {self.output!r} {self.problem}"
+            return f"{self.output!r} {self.problem}"
         if self.discrete:
-            return f"output {self.output!r} differs in {100 * self.error:.3g}% of its elements"
-        return f"output {self.output!r} has error {self.error:.2g} (worst element {self.peak:.2g})"
+            return f"{self.output!r} differs in {100 * self.error:.3g}% of its elements"
+        return f"{self.output!r} has error {self.error:.2g} (worst element {self.peak:.2g})"
+
+
+def tolerance_for(settings: Settings, *files: ModelFile) -> float:
+    """The relative L2 error allowed where these models are run."""
+    return settings.budget if any(file.reduced for file in files) else settings.tolerance or EXACT
 
 
 def difference(name: str, expected: Array, actual: Array | None) -> Difference:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from onnxfix.results import Step
+from onnxfix.runtime.cpu import Session
+from onnxfix.runtime.inputs.samples import Tensors
+from onnxfix.runtime.worker import WorkerDied, WorkerError
 from onnxfix.verification.audit import Audit
-from onnxfix.verification.baseline import Baseline
-from onnxfix.verification.child import WorkerDied, WorkerError
-from onnxfix.verification.compare import Difference, Tensors, differences, worst
-from onnxfix.verification.grading import Lapse, Trial, explanation, graded
-from onnxfix.verification.reference import Session
-from onnxfix.verification.variations import Variation
+from onnxfix.verification.compare import Difference, differences, worst
+from onnxfix.verification.grading import Mismatch, Trial, explanation, graded
+from onnxfix.verification.original.baseline import Baseline
+from onnxfix.verification.original.variations import Variation
 
 _GROSS_ERROR = 0.1
 
@@ -32,7 +33,7 @@ class CpuComparison:
     that `is_foreign` was not first proved in FP32, so the variations look for gross faults too."""
 
     def __init__(
-        self, baseline: Baseline, tolerates: Callable[[Lapse], bool], is_foreign: bool
+        self, baseline: Baseline, tolerates: Callable[[Mismatch], bool], is_foreign: bool
     ) -> None:
         self._baseline, self._tolerates, self._is_foreign = baseline, tolerates, is_foreign
         self._has_tried_one_thread = False
@@ -44,17 +45,17 @@ class CpuComparison:
             run = self._without_races(trial, audit, tolerance)
         except WorkerError as error:
             return Step(level="reference", status="failed", detail=f"it does not run: {error}")
-        if run.fallback and trial.subject.path != baseline.original.path:
+        if run.fallback and trial.file.path != baseline.original.path:
             trial.notes.append(f"onnxruntime cannot load the result {run.fallback}.")
-        if plugins := trial.subject.plugins:
+        if plugins := trial.file.plugins:
             claim += f", apart from the plugin nodes ({', '.join(plugins)})"
         step = graded(baseline, "reference", trial, run.sampled, tolerance, claim, baseline.noises)
         trial.varied = len(run.varied)
         limit = max(tolerance, _GROSS_ERROR) if audit else tolerance
-        for lapse in self._lapses(run, limit) if step.status != "failed" else ():
-            if not self._tolerates(lapse):
-                return Step(level="reference", status="failed", detail=lapse.detail)
-            trial.tolerated.append(lapse)
+        for mismatch in self._mismatches(run, limit) if step.status != "failed" else ():
+            if not self._tolerates(mismatch):
+                return Step(level="reference", status="failed", detail=mismatch.detail)
+            trial.tolerated.append(mismatch)
         return step
 
     def _without_races(self, trial: Trial, audit: Audit | None, tolerance: float) -> _Run:
@@ -74,9 +75,7 @@ class CpuComparison:
 
     def _run(self, trial: Trial, audit: Audit | None, threads: int) -> _Run:
         baseline, edit = self._baseline, audit.instrument if audit else None
-        session = baseline.open(
-            trial.subject, edit=edit, original_names=trial.names, threads=threads
-        )
+        session = baseline.open(trial.file, edit=edit, original_names=trial.names, threads=threads)
         outputs: Iterator[Tensors] = map(session.run, baseline.samples)
         outputs = map(trial.as_original, map(audit.record, outputs) if audit else outputs)
         sampled = differences(baseline.expected, outputs, baseline.containers)
@@ -104,12 +103,14 @@ class CpuComparison:
             kept = (gap for gap in gaps if not (is_reduced and gap.discrete))
             yield variation, [replace(gap, sample=sample) for gap in kept]
 
-    def _lapses(self, run: _Run, tolerance: float) -> Iterator[Lapse]:
+    def _mismatches(self, run: _Run, tolerance: float) -> Iterator[Mismatch]:
         noises = self._baseline.noises
         for variation, gaps in run.varied:
             if isinstance(gaps, WorkerError):
-                yield Lapse(variation, f"with {variation.change}, it does not run: {gaps}", False)
+                yield Mismatch(
+                    variation, f"with {variation.change}, it does not run: {gaps}", False
+                )
                 continue
             excess = (gap for gap in gaps if gap.exceeds(tolerance))
             if wrong := [gap for gap in excess if not explanation(gap, tolerance, noises)]:
-                yield Lapse(variation, f"with {variation.change}, {worst(wrong)}", True)
+                yield Mismatch(variation, f"with {variation.change}, {worst(wrong)}", True)

@@ -1,29 +1,26 @@
 """The levels `build` and `run`: what the installed TensorRT makes of a candidate."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import label
+from onnxfix.graph import label
 from onnxfix.progress import announce
 from onnxfix.results import Step
-from onnxfix.settings import Settings
-from onnxfix.targets import Target, violations
-from onnxfix.verification.baseline import Baseline
-from onnxfix.verification.build_errors import explain, explain_death, needs_gpu
-from onnxfix.verification.child import WorkerDied, WorkerError
-from onnxfix.verification.compare import EXACT, differences
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.runtime import Runtime
+from onnxfix.runtime.simulation.rounding import may_use_tf32
+from onnxfix.runtime.tensorrt.failures import EngineFailure
+from onnxfix.runtime.tensorrt.plan import plan_build
+from onnxfix.targets import Target
+from onnxfix.targets.limit import violations
+from onnxfix.verification.compare import EXACT, differences, tolerance_for
 from onnxfix.verification.grading import Trial, graded
-from onnxfix.verification.lowered_copy import Gap, find_gap
-from onnxfix.verification.noise import Noise
-from onnxfix.verification.plan import plan_build
-from onnxfix.verification.profile import Profile
-from onnxfix.verification.reference import Subject
-from onnxfix.verification.rounding import may_use_tf32
-from onnxfix.verification.tensorrt import Installation, TensorRT
+from onnxfix.verification.original.baseline import Baseline
+from onnxfix.verification.original.noise import Noise
+from onnxfix.verification.stand_in import SupportGap, find_gap
 
 
 @dataclass
@@ -45,19 +42,12 @@ class _Attempt:
         return any(step.status == "failed" for step in self.steps)
 
 
-@dataclass
 class EngineLevels:
-    trt: TensorRT
-    target: Target
-    settings: Settings
-    baseline: Baseline
-    profile: Profile
-    staged: Callable[[ir.Model], AbstractContextManager[Subject]]
-    _tf32_has_failed: bool = False
-
-    @cached_property
-    def installation(self) -> Installation:
-        return self.trt.installation()
+    def __init__(self, runtime: Runtime, baseline: Baseline) -> None:
+        self.runtime, self.baseline = runtime, baseline
+        self.tensorrt, self.target = runtime.tensorrt, runtime.target
+        self.installation = runtime.tensorrt.installation
+        self._tf32_has_failed = False
 
     @cached_property
     def stands_in(self) -> bool:
@@ -65,14 +55,14 @@ class EngineLevels:
 
     def start(self, trial: Trial, run: bool, allows_tf32: bool = True) -> None:
         """The build goes on alongside the caller. `run` is whether the engine is to be run."""
-        subject, found = trial.subject, self.installation
+        file, found = trial.file, self.installation
         if found.cannot_build:
             return
-        strict = self._tf32_has_failed or self._tolerance(subject) <= EXACT
-        runs = run and self._why_not_run(subject) is None
-        tf32 = allows_tf32 and not (runs and strict and may_use_tf32(subject.model))
-        trial.plan = plan_build(subject.model, self.profile, found.libraries, tf32)
-        self.trt.start_build(subject.path, trial.plan)
+        strict = self._tf32_has_failed or tolerance_for(self.runtime.settings, file) <= EXACT
+        runs = run and self._why_not_run(file) is None
+        tf32 = allows_tf32 and not (runs and strict and may_use_tf32(file.model))
+        trial.plan = plan_build(file.model, self.baseline.profile, found.libraries, tf32)
+        self.tensorrt.start_build(file, trial.plan)
 
     def finish(self, trial: Trial, run: bool) -> list[Step]:
         """The step for `build`, and with `run` that for `run`."""
@@ -80,13 +70,13 @@ class EngineLevels:
         is_real = attempt.node is not None and violations(attempt.node, self.target)
         if not attempt.failed or is_real or not self.stands_in:
             return attempt.steps
-        gap = find_gap(trial.subject, self.installation.target, self.target)
+        gap = find_gap(trial.file, self.installation.target, self.target)
         if gap is None:
             return attempt.steps
         if (copy := gap.lowered()) is None:
             return self._excused(attempt, trial, gap, "").steps
-        with self.staged(copy) as subject:
-            second = Trial(subject, trial.names)
+        with self.runtime.staged(copy) as file:
+            second = Trial(file, trial.names)
             self.start(second, run, trial.plan is None or trial.plan.tf32)
             retried = self._excused(self._attempt(second, run), trial, gap, gap.describe_copy())
         if attempt.build.status == "passed":
@@ -107,38 +97,31 @@ class EngineLevels:
         return attempt
 
     def _build(self, trial: Trial) -> _Attempt:
-        found, model, step = self.installation, trial.subject.model, partial(Step, level="build")
+        found, step = self.installation, partial(Step, level="build")
         if trial.plan is None:
             return _Attempt(step(status="skipped", detail=found.cannot_build or ""))
         announce(f"building an engine with {found}")
-        try:
-            reply = self.trt.finish_build()
-            if "shape_inputs" in reply:
-                trial.plan = replace(trial.plan, shape_inputs=tuple(reply["shape_inputs"]))
-            if reply["built"]:
-                return _Attempt(step(status="passed", detail=f"{found} builds an engine"))
-            if found.cannot_run and needs_gpu(reply):
-                detail = f"{found} needs a GPU to build this model"
-                return _Attempt(step(status="skipped", detail=detail))
-            error, unparsed = explain(reply, model, self._builder), bool(reply["parser_errors"])
-        except WorkerDied as death:
-            error, unparsed = explain_death(str(death), model, self._builder), False
-        except WorkerError as failure:
-            return _Attempt(step(status="failed", detail=f"TensorRT raised: {failure}"))
-        node = error.node
+        build = self.tensorrt.finish_build(self._builder)
+        trial.plan, failure = build.plan, build.failure
+        if failure is None:
+            return _Attempt(step(status="passed", detail=f"{found} builds an engine"))
+        if found.cannot_run and failure.needs_gpu:
+            detail = f"{found} needs a GPU to build this model"
+            return _Attempt(step(status="skipped", detail=detail))
+        node = failure.node
         if node is not None and self._lacks_plugin(node):
-            lack = "cannot build" if node.op_type in found.plugins else "does not have"
+            lack = "cannot build" if node.op_type in found.with_plugins.plugins else "does not have"
             detail = f"{found} {lack} the {node.op_type} plugin here"
             return _Attempt(step(status="skipped", detail=detail, node=label(node)))
-        failed = step(status="failed", detail=error.message, node=label(node) if node else None)
-        return _Attempt(failed, node=node, unparsed=unparsed)
+        failed = step(status="failed", detail=str(failure), node=label(node) if node else None)
+        return _Attempt(failed, node=node, unparsed=failure.phase == "parser")
 
     @property
     def _builder(self) -> Target:
         """A loaded plugin can be judged only in the release that it is meant for, on a GPU."""
         found = self.installation
         judged = not self.stands_in and not found.cannot_run
-        return replace(found.target, plugins=found.plugins) if judged else found.target
+        return found.with_plugins if judged else found.target
 
     def _lacks_plugin(self, node: ir.Node) -> bool:
         is_plugin = self.target.has_plugin(node.op_type) and not violations(node, self.target)
@@ -147,18 +130,20 @@ class EngineLevels:
     def _run(self, trial: Trial, build: Step) -> tuple[Step, set[str]]:
         found, baseline, step = self.installation, self.baseline, partial(Step, level="run")
         reason = found.cannot_run or (None if build.status == "passed" else "there is no engine")
-        if reason := reason or self._why_not_run(trial.subject):
+        if reason := reason or self._why_not_run(trial.file):
             return step(status="skipped", detail=reason), set()
         announce(f"running the engine on {found.gpu}")
         try:
-            outputs = [trial.as_original(self.trt.run(feeds)) for feeds in baseline.samples]
-        except WorkerError as error:
-            verb = "" if isinstance(error, WorkerDied) else "failed: "
-            return step(status="failed", detail=f"the engine {verb}{error}"), set()
+            outputs = [trial.as_original(self.tensorrt.run(feeds)) for feeds in baseline.samples]
+        except EngineFailure as failure:
+            return step(status="failed", detail=str(failure)), set()
         if baseline.is_random:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
         claim = f"the engine matches the original on {found.gpu}"
-        gaps, tolerance = differences(baseline.expected, outputs), self._tolerance(trial.subject)
+        gaps, tolerance = (
+            differences(baseline.expected, outputs),
+            tolerance_for(self.runtime.settings, trial.file),
+        )
         if any(gap.exceeds(tolerance) for gap in gaps) and baseline.repeat_on_one_thread():
             gaps = differences(baseline.expected, outputs)
         noises = self._noises(trial)
@@ -168,23 +153,20 @@ class EngineLevels:
         suspects = (gap for gap in gaps if gap.exceeds(tolerance))
         return grade(gaps), {gap.output for gap in suspects if grade([gap]).status != "passed"}
 
-    def _why_not_run(self, subject: Subject) -> str | None:
-        unknown = self.baseline.unavailable or subject.plugins
+    def _why_not_run(self, file: ModelFile) -> str | None:
+        unknown = self.baseline.unavailable or file.plugins
         return self.installation.cannot_run or ("there is no reference" if unknown else None)
 
-    def _tolerance(self, subject: Subject) -> float:
-        return self.settings.budget if subject.reduced else self.settings.tolerance or EXACT
-
     def _uses_tf32(self, trial: Trial) -> bool:
-        return trial.plan is not None and trial.plan.tf32 and may_use_tf32(trial.subject.model)
+        return trial.plan is not None and trial.plan.tf32 and may_use_tf32(trial.file.model)
 
     def _noises(self, trial: Trial) -> list[Noise]:
         """TF32 is allowed for only once its flag is cleared: some releases use it regardless."""
-        if trial.subject.reduced or self._uses_tf32(trial):
+        if trial.file.reduced or self._uses_tf32(trial):
             return self.baseline.noises
-        return [self.baseline.tf32_noise(trial.subject, trial.names), *self.baseline.noises]
+        return [self.baseline.tf32_noise(trial.file, trial.names), *self.baseline.noises]
 
-    def _excused(self, attempt: _Attempt, trial: Trial, gap: Gap, copy: str) -> _Attempt:
+    def _excused(self, attempt: _Attempt, trial: Trial, gap: SupportGap, copy: str) -> _Attempt:
         """Only a failure that the gap cannot account for stands. `copy` says what was built."""
         build, run, node = attempt.build, attempt.run, attempt.node
         if build.status == "failed":
@@ -199,8 +181,8 @@ class EngineLevels:
         return _Attempt(build, run)
 
 
-def _qualified(step: Step, stands: bool, subject: str, gap: Gap) -> Step:
-    detail = f"for {subject}{step.detail}" if subject else step.detail
+def _qualified(step: Step, stands: bool, built: str, gap: SupportGap) -> Step:
+    detail = f"for {built}{step.detail}" if built else step.detail
     if stands:
         return replace(step, detail=detail)
     return replace(step, status="inconclusive", detail=f"{detail}; {gap}", node=label(gap.nodes[0]))

@@ -4,27 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from onnxfix.results import Level, Step
-from onnxfix.verification.audit import Trouble
-from onnxfix.verification.baseline import Baseline
+from onnxfix.runtime.inputs.samples import Tensors
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.tensorrt.plan import BuildPlan
+from onnxfix.verification.audit import RuinedTensor
 from onnxfix.verification.compare import (
     NOISE_FACTOR,
     Difference,
-    Tensors,
     renamed,
     uninformative_outputs,
     worst,
 )
-from onnxfix.verification.noise import Noise
-from onnxfix.verification.plan import BuildPlan
-from onnxfix.verification.reference import Subject
-from onnxfix.verification.variations import Variation
+from onnxfix.verification.original.baseline import Baseline
+from onnxfix.verification.original.noise import Noise
+from onnxfix.verification.original.variations import Variation
 
 # When noise alone accounts for this much, a match within it shows nothing.
 _MEANINGLESS = 0.25
 
 
 @dataclass(frozen=True)
-class Lapse:
+class Mismatch:
     """A variation on which a candidate differs, although it matches on the samples."""
 
     variation: Variation
@@ -37,16 +37,16 @@ class Lapse:
 class Trial:
     """One candidate under test."""
 
-    subject: Subject
+    file: ModelFile
     names: dict[str, str]
     notes: list[str] = field(default_factory=list)
-    troubles: list[Trouble] = field(default_factory=list)
+    ruined_tensors: list[RuinedTensor] = field(default_factory=list)
     """What the simulation found inside the model."""
     precision: Step | None = None
     plan: BuildPlan | None = None
     varied: int = 0
     """How many variations the last comparison on the CPU ran."""
-    tolerated: list[Lapse] = field(default_factory=list)
+    tolerated: list[Mismatch] = field(default_factory=list)
 
     def as_original(self, outputs: Tensors) -> Tensors:
         return renamed(outputs, self.names)

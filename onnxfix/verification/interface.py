@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import runtime_inputs
-from onnxfix.graph.stamp import recorded_renames
+from onnxfix.graph import runtime_inputs
+from onnxfix.graph.io.stamp import recorded_renames
 
 
 def original_output_names(original: ir.Model, candidate: ir.Model) -> tuple[dict[str, str], bool]:

@@ -15,13 +15,11 @@ class LowerGelu(Lowering):
 
     name = "lower-gelu"
     operators = ("Gelu",)
-    example_target = "8.6"
     example = """
         <ir_version: 9, opset_import: ["" : 20]>
         g (float[N,8] x) => (float[N,8] y) { y = Gelu(x) }
     """
     near_miss = example
-    near_miss_target = "10"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x = op.input(0)

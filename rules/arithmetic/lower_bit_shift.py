@@ -4,11 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, constant
-from onnxfix.graph.bounds import bounds
+from onnxfix.graph.analysis.bounds import bounds
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.element_types import T
 
-from ..types._carry import carried, narrowed, wrapped
+from .._lib.types.carriers import carried, from_carrier, wrapped
 
 
 class LowerBitShift(Lowering):
@@ -31,7 +31,7 @@ class LowerBitShift(Lowering):
         width = dtype.bitwidth
         per_amount = _lookup(carried(op.input(1)), width)
         if attribute(node, "direction") == "LEFT":
-            return narrowed(wrapped(x * per_amount(lambda k: 2**k % 2**width), dtype), dtype)
+            return from_carrier(wrapped(x * per_amount(lambda k: 2**k % 2**width), dtype), dtype)
         # A divisor that would not fit leaves only the sign, so the dividend is cleared instead.
         widest = min(width, x.dtype.bitwidth - 1)
         keep = per_amount(lambda k: int(k < widest))
@@ -42,11 +42,11 @@ class LowerBitShift(Lowering):
             return (positive if kept is not None and kept.all() else positive * keep) / divisor
 
         if bounds(x.value)[0] >= 0:
-            return narrowed(shifted(x), dtype)
+            return from_carrier(shifted(x), dtype)
         negative = -1 - shifted(-1 - x)
         if dtype == T.UINT64:  # clear the copies of the top bit
             negative = negative - per_amount(lambda k: -(2 ** (width - k)) if k else 0)
-        return narrowed(op.Where(x < 0, negative, shifted(x)), dtype)
+        return from_carrier(op.Where(x < 0, negative, shifted(x)), dtype)
 
 
 def _lookup(amount: Expr, width: int) -> Callable[[Callable[[int], int]], Expr]:

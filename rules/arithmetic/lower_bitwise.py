@@ -4,11 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, scalar
-from onnxfix.graph.bounds import bounds, type_bounds
+from onnxfix.graph.analysis.bounds import bounds, type_bounds
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.element_types import T
 
-from ..types._carry import carried, narrowed
+from .._lib.types.carriers import carried, from_carrier
 
 _DIGIT_BITS = 4
 _BASE = 1 << _DIGIT_BITS
@@ -36,15 +36,15 @@ class LowerBitwise(Lowering):
         dtype, a = op.input(0).dtype, carried(op.input(0))
         if node.op_type == "BitwiseNot":
             ones = -1 if dtype.is_signed() or dtype == T.UINT64 else type_bounds(dtype)[1]
-            return narrowed(ones - a, dtype)
+            return from_carrier(ones - a, dtype)
         b = carried(op.input(1))
         both = _with_mask(a, b)
         both = _with_mask(b, a) if both is None else both
         both = _by_table(a, b) if both is None else both
         if node.op_type == "BitwiseAnd":
-            return narrowed(both, dtype)
+            return from_carrier(both, dtype)
         # The two terms share no bit, so their sum cannot overflow.
-        return narrowed((a - both) + (b if node.op_type == "BitwiseOr" else b - both), dtype)
+        return from_carrier((a - both) + (b if node.op_type == "BitwiseOr" else b - both), dtype)
 
 
 def _with_mask(x: Expr, mask: Expr) -> Expr | None:

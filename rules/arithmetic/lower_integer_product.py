@@ -3,12 +3,12 @@ import math
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.bounds import EXACT_IN_FLOAT, magnitude
-from onnxfix.graph.einsum import parse_equation
+from onnxfix.graph.analysis.bounds import EXACT_IN_FLOAT, magnitude
+from onnxfix.graph.operators.einsum import parse_equation
 from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.element_types import T
 
-from ..types._digits import digit_by_digit
+from .._lib.types.digits import digit_by_digit
 
 MAX_PRODUCTS = 2**28
 _EXACT_IN_TF32 = 2**11

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import in_float
+from .._lib.numbers import in_float
 
 
 class LowerIsInf(Lowering):
@@ -17,8 +17,6 @@ class LowerIsInf(Lowering):
     operators = ("IsInf",)
     example = "g (float[6] x) => (bool[6] y) { r = Floor(x) q = Reciprocal(r) y = IsInf(q) }"
     near_miss = example
-    near_miss_target = "8.6"
-    example_target = "8.5"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x = in_float(op.input(0))

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import in_float
+from .._lib.numbers import in_float
 
 
 class LowerMean(Lowering):

@@ -2,7 +2,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, constant
-from onnxfix.graph.bounds import bounds
+from onnxfix.graph.analysis.bounds import bounds
 from onnxfix.rewrite import Context, Lowering
 
 

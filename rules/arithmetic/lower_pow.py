@@ -5,7 +5,7 @@ from onnxfix.graph import Builder, Expr, constant, scalar
 from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.element_types import FLOATS, T
 
-from ..types._carry import carried
+from .._lib.types.carriers import carried
 
 _EXPONENT_BITS = 6
 _LARGEST_EXPONENT = 2**_EXPONENT_BITS - 1

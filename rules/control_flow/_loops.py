@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, dims, is_used, named_input, scalar, walk
-from onnxfix.graph.copying import Copier, fresh_input
-from onnxfix.graph.loops import Loop
-from onnxfix.graph.nodes import RANDOM_OPERATORS
+from onnxfix.graph.editing.copying import Copier, fresh_input
+from onnxfix.graph.operators.loops import Loop
+from onnxfix.graph.traits import RANDOM
 
 
 @dataclass
@@ -64,7 +64,7 @@ def copy_loop(
 
 def random_nodes(loop: Loop) -> list[ir.Node]:
     """The nodes of the body that draw other numbers in each iteration."""
-    return [node for node in walk(loop.body) if node.op_type in RANDOM_OPERATORS or _trains(node)]
+    return [node for node in walk(loop.body) if node.op_type in RANDOM or _trains(node)]
 
 
 def _trains(node: ir.Node) -> bool:

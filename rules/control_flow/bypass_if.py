@@ -1,15 +1,13 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute, dims, producer
-from onnxfix.graph.branches import branches, ranks_differ, result_pairs
-from onnxfix.graph.contents import contents
+from onnxfix.graph import Builder, Expr, attribute, dims, operator, producer
+from onnxfix.graph.analysis.contents import contents
 from onnxfix.graph.dimensions import is_at_least
-from onnxfix.graph.nodes import operator
+from onnxfix.graph.operators.branches import branches, ranks_differ, result_pairs
+from onnxfix.graph.traits import VIEWS
 from onnxfix.rewrite import Context, Lowering
 
 from ._inline import inline_branch
-
-_RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 class BypassIf(Lowering):
@@ -67,7 +65,7 @@ def _reshaped_source(node: ir.Node) -> ir.Value | None:
 
 
 def _before_reshaping(value: ir.Value | None, node: ir.Node) -> ir.Value | None:
-    while (step := producer(value, *_RESHAPES)) and step.graph in branches(node):
+    while (step := producer(value, *VIEWS)) and step.graph in branches(node):
         value = step.inputs[0]
     return value
 

@@ -1,9 +1,9 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, scalar, walk
-from onnxfix.graph.branches import branches
+from onnxfix.graph.operators.branches import branches
 from onnxfix.rewrite import Context, NodeRule, Stage
-from onnxfix.targets import violations
+from onnxfix.targets.limit import violations
 
 from ._inline import inline_branch
 

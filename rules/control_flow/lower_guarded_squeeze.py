@@ -1,7 +1,7 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, parameter
-from onnxfix.graph.branches import unsafe_squeezes
+from onnxfix.graph.operators.branches import unsafe_squeezes
 from onnxfix.rewrite import Context, Lowering
 
 

@@ -1,7 +1,7 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder
-from onnxfix.graph.loops import Loop
+from onnxfix.graph.operators.loops import Loop
 from onnxfix.rewrite import Context, Declined, Lowering, Stage
 
 
@@ -15,7 +15,6 @@ class LowerLoopCounter(Lowering):
     stage = Stage.FALLBACK  # the other rules of loops look for the counter itself
     operators = ("Loop",)
     limits = ("loop-counter-rank",)
-    example_target = "8.5"
     example = """
         g (float[5,3] x, float[3] start) => (float[3] y) <int64 trips = {5}, bool go = {1}> {
             y = Loop(trips, go, start) <

@@ -4,8 +4,8 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, named_input, scalar
 from onnxfix.graph import dimensions as size
-from onnxfix.graph.contents import contents
-from onnxfix.graph.loops import Loop
+from onnxfix.graph.analysis.contents import contents
+from onnxfix.graph.operators.loops import Loop
 from onnxfix.rewrite import Context, Lowering
 
 
@@ -81,6 +81,6 @@ def _window(node: ir.Node, loop: Loop) -> _Window | None:
     return _Window(node, axis, length) if size.is_at_least(sizes[axis], last_end) else None
 
 
-def _item(value: ir.Value | None) -> size.Size:
+def _item(value: ir.Value | None) -> size.Dimension:
     found = contents(value)
     return found.item() if found is not None and found.size == 1 else None

@@ -1,13 +1,13 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, is_constant, is_used, producer
-from onnxfix.graph.loops import Loop
+from onnxfix.graph.operators.loops import Loop
 from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.limits.computed_sizes import NO_SIZE_FROM_LOOP
 from onnxfix.targets.limits.selection import has_origin, traced_sources
 
-from .._positions import iota
-from ..indexing._arrays import true_positions
+from .._lib.arrays import true_positions
+from .._lib.sizes import iota
 from ._loops import copy_loop, random_nodes
 
 

@@ -1,8 +1,8 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, dims
-from onnxfix.graph.branches import branches, result_pairs, sizes_differ
-from onnxfix.graph.copying import Copier
+from onnxfix.graph.editing.copying import Copier
+from onnxfix.graph.operators.branches import branches, result_pairs, sizes_differ
 from onnxfix.rewrite import Context, Declined, Lowering
 
 
@@ -16,7 +16,6 @@ class PadIfBranches(Lowering):
     name = "pad-if-branches"
     operators = ("If",)
     limits = ("if-sizes",)
-    example_target = "8.6"
     example = """
         g (float[2] a, float[4] b, bool flag) => (float[N] y) {
             y = If(flag) <

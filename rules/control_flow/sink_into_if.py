@@ -3,11 +3,16 @@ from itertools import chain
 
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, dims, walk
-from onnxfix.graph.branches import branches, is_container, ranks_differ, result_pairs, sizes_differ
-from onnxfix.graph.copying import Copier
-from onnxfix.graph.nodes import subgraphs
-from onnxfix.graph.order import dependents
+from onnxfix.graph import Builder, Expr, dims, subgraphs, walk
+from onnxfix.graph.editing.copying import Copier
+from onnxfix.graph.editing.order import dependents
+from onnxfix.graph.operators.branches import (
+    branches,
+    is_container,
+    ranks_differ,
+    result_pairs,
+    sizes_differ,
+)
 from onnxfix.rewrite import Context, Declined, Lowering
 
 MAX_NODES = 256

@@ -1,12 +1,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, is_used
-from onnxfix.graph.copying import Copier
-from onnxfix.graph.loops import Loop
-from onnxfix.graph.nodes import operator, subgraphs
+from onnxfix.graph import Builder, Expr, is_used, operator, subgraphs
+from onnxfix.graph.editing.copying import Copier
+from onnxfix.graph.operators.loops import Loop
 from onnxfix.rewrite import Context, Declined, Lowering, Stage
-from onnxfix.targets import Target, violations
+from onnxfix.targets import Target
+from onnxfix.targets.limit import violations
 
 from ._loops import random_nodes
 

@@ -2,11 +2,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, constant
-from onnxfix.graph.windows import Window, windows
+from onnxfix.graph.operators.windows import Window, windows
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import Size, along, folded, inside, iota, product, quotient
-from ..pooling._windows import count
+from .._lib.numbers import folded
+from .._lib.sizes import Size, along, inside, iota, product, quotient
+from .._lib.windows import count
 
 
 class LowerCol2Im(Lowering):

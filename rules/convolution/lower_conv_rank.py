@@ -1,11 +1,12 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.windows import windows
+from onnxfix.graph.operators.windows import windows
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import folded, product
-from ..pooling._windows import Slider, count
+from .._lib.numbers import folded
+from .._lib.sizes import product
+from .._lib.windows import Slider, count
 
 
 class LowerConvRank(Lowering):

@@ -1,11 +1,12 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.windows import Window, windows
+from onnxfix.graph.operators.windows import Window, windows
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets import Target
+from onnxfix.targets.capabilities import NO_UNEVEN_PADS_IN_3D_DECONVOLUTION
 
-from .._positions import Size, along, at_least, quotient
+from .._lib.sizes import Size, along, at_least, quotient
 
 _IMPLICIT = dict.fromkeys(("auto_pad", "output_shape", "output_padding", "pads"))
 
@@ -68,4 +69,8 @@ def _crop(node: ir.Node, window: Window, size: Size, rank: int) -> tuple[Size, S
 def _takes_pads(pads: list[Size], target: Target) -> bool:
     if not all(isinstance(pad, int) and pad >= 0 for pad in pads):
         return False
-    return len(pads) != 6 or pads[:3] == pads[3:] or not target.includes("8.5")
+    return (
+        len(pads) != 6
+        or pads[:3] == pads[3:]
+        or not target.includes(NO_UNEVEN_PADS_IN_3D_DECONVOLUTION)
+    )

@@ -4,12 +4,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.windows import Window, windows
+from onnxfix.graph.operators.windows import Window, windows
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limit import MISSING_OPERATOR
 
-from .._positions import Size, along, folded, in_float, iota, product, quotient
-from ..sampling._taps import image_numbers, interpolate, taps_round, zero_bordered
+from .._lib.interpolation import image_numbers, interpolate, taps_round, zero_bordered
+from .._lib.numbers import folded, in_float
+from .._lib.sizes import Size, along, iota, product, quotient
 
 
 class LowerDeformConv(Lowering):
@@ -31,7 +32,6 @@ class LowerDeformConv(Lowering):
         }
     """
     near_miss = example
-    near_miss_target = "11"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, offsets, axes = op.input("X"), op.input("offset"), windows(node)

@@ -2,10 +2,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr
-from onnxfix.graph.windows import windows
+from onnxfix.graph.operators.windows import windows
 from onnxfix.rewrite import Context, Declined, Lowering
 
-from .._positions import along, folded
+from .._lib.numbers import folded
+from .._lib.sizes import along
 
 MAX_GROWTH = 64
 

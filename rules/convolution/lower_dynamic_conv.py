@@ -3,11 +3,11 @@ import math
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.windows import windows
+from onnxfix.graph.operators.windows import windows
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import along, product, quotient
-from ..pooling._windows import Slider, count
+from .._lib.sizes import along, product, quotient
+from .._lib.windows import Slider, count
 
 
 class LowerDynamicConv(Lowering):

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import quotient
+from .._lib.sizes import quotient
 
 
 class LowerSpaceToDepth(Lowering):

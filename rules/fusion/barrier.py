@@ -9,7 +9,7 @@ from onnxfix.rewrite import Context, NodeRule, Stage
 from onnxfix.settings import Options
 from onnxfix.targets.element_types import MAX_RANK
 
-from ._barrier import scattered
+from .._lib.barrier import scattered
 
 
 class Barrier(NodeRule):

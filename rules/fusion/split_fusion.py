@@ -1,11 +1,12 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr
+from onnxfix.graph.traits import BASIC_ARITHMETIC
 from onnxfix.rewrite import Context, Lowering, Stage
-from onnxfix.targets import violations
+from onnxfix.targets.limit import violations
 from onnxfix.targets.limits.fusion import MISFUSED
 
-from ._barrier import scattered
+from .._lib.barrier import scattered
 
 
 class SplitFusion(Lowering):
@@ -19,7 +20,7 @@ class SplitFusion(Lowering):
 
     name = "split-fusion"
     stage = Stage.PROTECT
-    operators = ("Add", "Div", "MatMul", "Max", "Min", "Mul", "Sub")
+    operators = BASIC_ARITHMETIC | {"MatMul"}
     limits = tuple(MISFUSED)
     example = """
         g (float16[4,16,32] q, float16[4,32,16] k, float16[16,4,32] v) => (float16[4,16,32] y) {

@@ -18,7 +18,6 @@ class DropDefaultReduction(Lowering):
             y = ScatterND<reduction="none">(x, indices, updates)
         }"""
     near_miss = example.replace('<reduction="none">', "")
-    example_target = "10"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         return op.again(reduction=None)

@@ -3,8 +3,8 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, scalar
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import along, iota
-from ._arrays import INT64, from_start
+from .._lib.arrays import INT64, from_start
+from .._lib.sizes import along, iota
 
 
 class LowerOneHot(Lowering):

@@ -4,8 +4,8 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limits.indexing import pads_by_axis
 
-from .._positions import iota
-from ._arrays import remainder
+from .._lib.arrays import remainder
+from .._lib.sizes import iota
 
 
 class LowerPad(Lowering):

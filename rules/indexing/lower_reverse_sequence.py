@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import along, iota
+from .._lib.sizes import along, iota
 
 
 class LowerReverseSequence(Lowering):
@@ -16,7 +16,6 @@ class LowerReverseSequence(Lowering):
     name = "lower-reverse-sequence"
     operators = ("ReverseSequence",)
     limits = ("reverse-sequence-lengths",)
-    example_target = "8.5"
     example = """
         g (float[4,N,3] x, int64[N] lengths) => (float[4,N,3] y) { y = ReverseSequence(x, lengths) }
     """

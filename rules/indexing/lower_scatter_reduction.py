@@ -9,10 +9,11 @@ from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr, attribute, constant, producer
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import along, iota
-from ._arrays import INT64, Combine, extreme, from_start, widened
-from ._passes import scan
-from ._sorting import by_value, sorted_order
+from .._lib.arrays import INT64, Combine, from_start
+from .._lib.numbers import extreme, widened
+from .._lib.scans import scan
+from .._lib.sizes import along, iota
+from .._lib.sorting import by_value, sorted_order
 
 _MOST_MASKED_ELEMENTS = 1 << 22
 

@@ -4,8 +4,8 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limit import MISSING_OPERATOR
 
-from .._positions import along, at_least, iota
-from ._arrays import remainder
+from .._lib.arrays import remainder
+from .._lib.sizes import along, at_least, iota
 
 
 class LowerTensorScatter(Lowering):

@@ -4,15 +4,17 @@ import operator
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, is_constant, scalar
-from onnxfix.graph.bounds import EXACT_IN_FLOAT, magnitude
+from onnxfix.graph.analysis.bounds import EXACT_IN_FLOAT, magnitude
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets import Target
+from onnxfix.targets.capabilities import CUMSUM_AS_LOOP
 from onnxfix.targets.limits.indexing import FLOAT_TOP_K, LOSES_INFINITIES, MAX_TOP_K
 
-from .._positions import iota
-from ._arrays import FLOAT, INT32, INT64, filled, swap_axes, true_first, widened
-from ._passes import scan
-from ._sorting import by_value, sort_positions
+from .._lib.arrays import FLOAT, INT32, INT64, filled, swap_axes, true_first
+from .._lib.numbers import widened
+from .._lib.scans import scan
+from .._lib.sizes import iota
+from .._lib.sorting import by_value, sort_positions
 
 _MOST_ROUNDS = 4
 
@@ -73,7 +75,7 @@ def _in_rounds(x: Expr, k: int, largest: int, target: Target) -> Expr:
 
 def _true_first(mask: Expr, target: Target) -> Expr:
     ones, last = mask.cast(INT32), mask.rank - 1
-    if target.includes("8.5-10"):  # these parsers turn CumSum into a loop over the elements
+    if target.includes(CUMSUM_AS_LOOP):
         return true_first(mask, scan(ones, last, operator.add).cast(INT64))
     return true_first(mask, mask.op.CumSum(ones, last).cast(INT64))
 

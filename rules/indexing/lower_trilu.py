@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import iota
+from .._lib.sizes import iota
 
 
 class LowerTrilu(Lowering):
@@ -16,7 +16,6 @@ class LowerTrilu(Lowering):
     name = "lower-trilu"
     operators = ("Trilu",)
     limits = ("trilu-operand",)
-    example_target = "8.5"
     example = "g (float[2,2,4,N] x) => (float[2,2,4,N] y) { y = Trilu<upper=0>(x) }"
     near_miss = "g (int32[2,4,N] x) => (int32[2,4,N] y) { y = Trilu<upper=0>(x) }"
 

@@ -20,7 +20,6 @@ class SortTopK(Lowering):
             y = ReduceSum(best, axes)
         }"""
     near_miss = example.replace("<sorted=0>", "")
-    example_target = "10"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         return op.again(sorted=1)

@@ -2,7 +2,7 @@ import onnx_ir as ir
 
 from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr
-from onnxfix.graph.serialize import DECLARED
+from onnxfix.graph.proto.serialize import DECLARED
 from onnxfix.rewrite import Context, Lowering
 
 
@@ -24,7 +24,6 @@ class SqueezeAxes(Lowering):
             y = Squeeze(both)
         }"""
     near_miss = example.replace("[N,", "[2,")
-    example_target = "8.6"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, (_, declared) = op.input(0), node.outputs[0].meta.get(DECLARED, (None, None))

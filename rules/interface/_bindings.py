@@ -4,13 +4,13 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import runtime_inputs
-from onnxfix.graph.serialize import DECLARED
+from onnxfix.graph import runtime_inputs
+from onnxfix.graph.proto.serialize import DECLARED
 from onnxfix.rewrite import Declined
 from onnxfix.targets.element_types import T
 
-from ..types._carry import CARRIERS
-from ..types._retype import widen_output, widen_source
+from .._lib.types.carriers import CARRIERS
+from .._lib.types.retype import widen_output, widen_source
 
 
 def bindings(model: ir.Model) -> list[ir.Value]:

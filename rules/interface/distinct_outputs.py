@@ -2,9 +2,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from onnxfix.graph import all_values, opset_of
+from onnxfix.graph.io.stamp import record_renames
 from onnxfix.graph.names import Namer
-from onnxfix.graph.nodes import all_values, opset_of
-from onnxfix.graph.stamp import record_renames
 from onnxfix.results import Rename
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 

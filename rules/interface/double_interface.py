@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 from onnxfix.targets.element_types import T
 
-from ..types._doubles import narrow_doubles
+from .._lib.types.doubles import narrow_doubles
 from ._bindings import bindings, describe
 
 

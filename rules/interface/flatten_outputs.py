@@ -2,10 +2,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, dims, named_input, parameter, producer
-from onnxfix.graph.edit import remove_if_dead
+from onnxfix.graph import Builder, all_values, attribute, dims, named_input, parameter, producer
+from onnxfix.graph.editing.edit import remove_if_dead
 from onnxfix.graph.names import names_of
-from onnxfix.graph.nodes import all_values, attribute
 from onnxfix.rewrite import Context, Declined, Fault, ModelRule, Stage
 
 

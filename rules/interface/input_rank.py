@@ -3,7 +3,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import runtime_inputs
+from onnxfix.graph import runtime_inputs
 from onnxfix.rewrite import Context, Declined, Fault, ModelRule, Stage
 from onnxfix.settings import Options
 

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
+from onnxfix.targets.capabilities import INT8_BINDING_REASON
 from onnxfix.targets.element_types import NO_BINDING, T
 
 from ._bindings import bindings, describe_widening, widen
@@ -24,7 +25,7 @@ class Int8Interface(ModelRule):
 
     def detect(self, context: Context) -> Iterator[Fault]:
         for value in _in_doubt(context):
-            yield Fault(f"TensorRT-RTX before 1.7 cannot bind it: {describe_widening(value)}")
+            yield Fault(f"{INT8_BINDING_REASON}: {describe_widening(value)}")
 
     def fix(self, context: Context) -> None:
         widen(context.model, _in_doubt(context))

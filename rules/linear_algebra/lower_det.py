@@ -4,8 +4,8 @@ from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import iota
-from ..indexing._arrays import widened
+from .._lib.numbers import widened
+from .._lib.sizes import iota
 
 MAX_SIZE = 32
 

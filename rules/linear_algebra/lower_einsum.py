@@ -5,10 +5,10 @@ import onnx_ir as ir
 
 from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.einsum import Labels, read_equation
+from onnxfix.graph.operators.einsum import Labels, read_equation
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import iota
+from .._lib.sizes import iota
 
 
 class LowerEinsum(Lowering):

@@ -5,7 +5,7 @@ import math
 from onnxfix.graph import Expr, attribute
 from onnxfix.rewrite import Declined
 
-from .._positions import quotient
+from .._lib.sizes import quotient
 from ._common import FLOAT, INT64
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxfix.graph.constants import Array
+from onnxfix.graph.analysis.constants import Array
 from onnxfix.rewrite import Declined
 
 

@@ -3,14 +3,14 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder
-from onnxfix.rewrite import Declined, Lowering, Stage
+from onnxfix.rewrite import Declined, Lowering
 
 FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 
 
 class MicrosoftLowering(Lowering):
     # With the quantised ones, so that one sweep takes them all and learns the shapes as it goes.
-    stage = Stage.FUSE
+    goes_first = True
 
 
 def microsoft(*op_types: str) -> tuple[str, ...]:

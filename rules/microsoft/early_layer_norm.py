@@ -1,7 +1,6 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr
-from onnxfix.graph.nodes import attributes, schema
+from onnxfix.graph import Builder, Expr, attributes, schema
 from onnxfix.rewrite import Context, NodeRule, Stage
 
 

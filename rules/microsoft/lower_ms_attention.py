@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined
 
-from ..quantization._products import less_zero, matmul
+from .._lib.quantization.products import less_zero, matmul
 from ._attention import attend, split_heads
 from ._common import FLOAT, MicrosoftLowering, known_only, microsoft, with_header
 

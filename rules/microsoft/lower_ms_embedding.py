@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context
 
-from ..quantization._grid import dequantize, grid_at
+from .._lib.quantization.grid import dequantize, grid_at
 from ._common import INT32, MicrosoftLowering, known_only, microsoft, with_header
 
 _WORDS, _POSITIONS, _SEGMENTS, _GAMMA, _BETA = range(2, 7)

@@ -2,8 +2,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.nodes import attributes
+from onnxfix.graph import Builder, Expr, attribute, attributes
 from onnxfix.rewrite import Context, Declined
 
 from ._common import MicrosoftLowering, microsoft, with_header

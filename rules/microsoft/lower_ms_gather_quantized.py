@@ -2,10 +2,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.constants import Array
+from onnxfix.graph.analysis.constants import Array
 from onnxfix.rewrite import Context
 
-from ..quantization._codes import FLOAT, UINT8, packed
+from .._lib.quantization.codes import FLOAT, UINT8, packed
 from ._blocks import unpack
 from ._common import MicrosoftLowering, known_only, microsoft, with_header
 

@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Declined
 
-from .._positions import in_float
+from .._lib.numbers import in_float
 from ._common import MicrosoftLowering, microsoft, with_header
 
 _LARGEST = 16

@@ -4,12 +4,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.constants import Array
+from onnxfix.graph.analysis.constants import Array
 from onnxfix.rewrite import Context, Declined
 from onnxfix.targets import Target
+from onnxfix.targets.capabilities import NO_INT4, NO_INT4_INTO_FLOAT
 from onnxfix.targets.limit import MISSING_OPERATOR
 
-from ..quantization._codes import packed
+from .._lib.quantization.codes import packed
 from ._blocks import unpack
 from ._common import FLOAT, MicrosoftLowering, known_only, microsoft, with_header
 
@@ -88,7 +89,7 @@ def _steps(op: Builder, codes: Array, zeros: Array) -> Expr:
 
 
 def _has_int4(target: Target, dtype: ir.DataType) -> bool:
-    if dtype == FLOAT and target.includes("rtx-1.0-1.6"):
-        return False  # 1.4 builds such an engine, and then cannot load it
+    if dtype == FLOAT and target.includes(NO_INT4_INTO_FLOAT):
+        return False
     opsets = (each.highest_opset or math.inf for each in target.candidates)
-    return min(opsets) >= _FIRST_BLOCKED_OPSET and not target.includes("8.5-8.6")
+    return min(opsets) >= _FIRST_BLOCKED_OPSET and not target.includes(NO_INT4)

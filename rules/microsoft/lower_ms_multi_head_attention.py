@@ -3,6 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined
 from onnxfix.targets.limit import MISSING_OPERATOR
+from onnxfix.targets.releases import NEWEST_RTX
 
 from ._attention import attend, split_heads
 from ._common import MicrosoftLowering, known_only, microsoft, with_header
@@ -25,7 +26,7 @@ class LowerMsMultiHeadAttention(MicrosoftLowering):
         }
     """)
     near_miss = example.replace(", float[12] b", "").replace("v, b)", "v)")
-    near_miss_target = "rtx-1.7"
+    near_miss_target = NEWEST_RTX
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         known_only(op, 8, "num_heads", "scale", "mask_filter_value", "unidirectional")

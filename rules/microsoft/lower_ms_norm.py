@@ -4,7 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute, is_used
 from onnxfix.rewrite import Context
 from onnxfix.targets.limit import MISSING_OPERATOR
 
-from .._positions import in_float
+from .._lib.numbers import in_float
 from ._common import FLOAT, MicrosoftLowering, known_only, microsoft, with_header
 
 

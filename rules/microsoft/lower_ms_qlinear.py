@@ -2,14 +2,13 @@ import math
 
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.nodes import attributes
+from onnxfix.graph import Builder, Expr, attribute, attributes
 from onnxfix.rewrite import Context
 
-from .._positions import as_weight
-from ..quantization._codes import codes_of
-from ..quantization._grid import Grid, centered, dequantize, grid_at, quantize, quantize_steps
-from ..quantization._lowering import QuantizedLowering
+from .._lib.numbers import as_weight
+from .._lib.quantization.codes import codes_of
+from .._lib.quantization.grid import Grid, centered, dequantize, grid_at, quantize, quantize_steps
+from .._lib.quantization.lowering import QuantizedLowering
 from ._common import FLOAT, INT32, microsoft, with_header
 
 _FIRST_OPSET_WITH_PLAIN_SOFTMAX = 13

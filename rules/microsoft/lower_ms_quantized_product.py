@@ -3,11 +3,11 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context
 
-from .._positions import as_weight
-from ..quantization._dynamic import quantize_dynamically
-from ..quantization._grid import Grid, dequantize, grid_at, quantize, quantize_steps
-from ..quantization._lowering import QuantizedLowering
-from ..quantization._products import Operand, less_zero, matmul, per_channel
+from .._lib.numbers import as_weight
+from .._lib.quantization.dynamic import quantize_dynamically
+from .._lib.quantization.grid import Grid, dequantize, grid_at, quantize, quantize_steps
+from .._lib.quantization.lowering import QuantizedLowering
+from .._lib.quantization.products import Operand, less_zero, matmul, per_channel
 from ._common import FLOAT, microsoft, with_header
 
 

@@ -3,6 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined
 from onnxfix.targets.limit import MISSING_OPERATOR
+from onnxfix.targets.releases import NEWEST_RTX
 
 from ._attention import count, merge_heads, split_heads
 from ._common import MicrosoftLowering, known_only, microsoft, with_header
@@ -28,7 +29,7 @@ class LowerMsRotary(MicrosoftLowering):
     near_miss = example.replace("int64[1] start = {1}", "int64[1,2] start = {1, 2}").replace(
         "Embedding", "Embedding<num_heads=2>"
     )
-    near_miss_target = "rtx-1.7"
+    near_miss_target = NEWEST_RTX
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         known_only(op, 4, "num_heads", "rotary_embedding_dim", "interleaved", "scale")

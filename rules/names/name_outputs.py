@@ -3,10 +3,10 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph.load import repairs_of
+from onnxfix.graph import all_values
+from onnxfix.graph.io.load import repairs_of
+from onnxfix.graph.io.stamp import record_renames, recorded_renames
 from onnxfix.graph.names import Namer
-from onnxfix.graph.nodes import all_values
-from onnxfix.graph.stamp import record_renames, recorded_renames
 from onnxfix.results import Rename
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 

@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
-from onnxfix.graph.load import repairs_of
+from onnxfix.graph.io.load import repairs_of
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
+from onnxfix.targets.capabilities import ONE_NAMESPACE
 
 
 class UniqueTensorNames(ModelRule):
@@ -20,10 +21,8 @@ class UniqueTensorNames(ModelRule):
 
     def detect(self, context: Context) -> Iterator[Fault]:
         repairs = repairs_of(context.model)
-        shared = repairs.reassigned + (
-            repairs.reused if context.target.includes("8.5-10.1") else []
-        )
-        if shared:
+        reused = repairs.reused if context.target.includes(ONE_NAMESPACE) else []
+        if shared := repairs.reassigned + reused:
             yield Fault(f"{len(shared)} tensor name(s) are used twice, such as {shared[0]!r}")
 
     def fix(self, context: Context) -> None:

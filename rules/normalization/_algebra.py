@@ -19,18 +19,20 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import attribute, constant, dims, is_constant, parameter, producer, scalar
-from onnxfix.graph.constants import Array
+from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph.analysis.squares import is_root, squared_operand, without_casts
 from onnxfix.graph.dimensions import equal, sizes_of
-from onnxfix.graph.statistics import is_root, squared_operand, without_casts
+from onnxfix.graph.traits import MEANS, VIEWS
 from onnxfix.rewrite import Declined
 
 Powers = tuple[int, int, int, int]
 ONE, X, M, S, R = (0, 0, 0, 0), (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1)
 MM, XR, MR, ROOT = (0, 2, 0, 0), (1, 0, 0, 1), (0, 1, 0, 1), (0, 0, 0, -1)
 
-_REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "GlobalAveragePool")
+_REDUCTIONS = MEANS | {"ReduceSum", "ReduceSumSquare"}
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Reciprocal", "Max", "Clip", "Relu")
-_LAYOUT = ("Cast", "Identity", "Unsqueeze", "Squeeze", "Reshape", "Expand")
+# How exporters put a reduced axis back.
+_LAYOUT = VIEWS - {"Flatten"} | {"Cast", "Expand"}
 _MAX_NODES = 48
 _MAX_COEFFICIENTS = 1 << 22
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, dims
-from onnxfix.graph.constants import Array
-from onnxfix.graph.stamp import recorded_precision
+from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph.io.stamp import recorded_precision
 from onnxfix.rewrite import Context, Declined
 
 from ._algebra import Norm

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
 
-from .._positions import in_float
+from .._lib.numbers import in_float
 
 
 @dataclass(frozen=True)

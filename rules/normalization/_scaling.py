@@ -10,23 +10,23 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute, constant, dims, parameter, scalar
-from onnxfix.graph.nodes import HALVES
-from onnxfix.graph.statistics import (
-    MOVES,
+from onnxfix.graph import HALVES, Builder, Expr, attribute, constant, dims, parameter, scalar
+from onnxfix.graph.analysis.squares import (
+    KEEPS_ALL,
     are_the_same,
     base_of_square,
     is_root,
+    square_to_root,
     squared_operand,
-    statistics_region,
 )
+from onnxfix.graph.traits import MEANS
 from onnxfix.rewrite import Declined
 
-from .._positions import FLOAT
-from .._shapes import same_shape
+from .._lib.shapes import same_shape
+from .._lib.sizes import FLOAT
 
 SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL2", "GlobalLpPool")
-REDUCTIONS = (*SUMS, "ReduceMean", "GlobalAveragePool")
+SUMS_AND_MEANS = MEANS.union(SUMS)
 _ROOTED = ("ReduceL2", "GlobalLpPool")
 _GUARDS = ("Add", "Clip", "Max")
 
@@ -44,14 +44,14 @@ def has_root(region: Sequence[ir.Node]) -> bool:
 
 def rescaled(reduction: ir.Node, op: Builder) -> dict[ir.Value, Expr]:
     """New values for the root, and for the nodes that divide the squared tensor by it."""
-    base, region = squared_operand(reduction), statistics_region(reduction)
+    base, region = squared_operand(reduction), square_to_root(reduction)
     assert base is not None
     chain = [*region, *_guards_after(region[-1])]
     before, after = chain[1 : chain.index(reduction)], chain[chain.index(reduction) + 1 :]
     x = op(base)
-    while before and before[0].op_type in MOVES:
+    while before and before[0].op_type in KEEPS_ALL:
         x = op.again(x, node=before.pop(0))[0]
-    if any(node.op_type in MOVES or _rank(node) != len(dims(x.value) or ()) for node in before):
+    if any(node.op_type in KEEPS_ALL or _rank(node) != len(dims(x.value) or ()) for node in before):
         raise Declined("the squares change shape after arithmetic on them")
     scaled = _Scaled(x, reduction, _least_unit(chain))
     previous = dict(zip(chain[1:], (node.outputs[0] for node in chain), strict=False))
@@ -79,14 +79,14 @@ class _Scaled:
     def follow(self, node: ir.Node, value: ir.Value) -> None:
         """Do to the part what `node` does to `value`."""
         op = self.op
-        if node.op_type in REDUCTIONS:
+        if node.op_type in SUMS_AND_MEANS:
             common = op.ReduceMax(self.spread_unit(), axes=_axes(node))
             ratio = self.unit / common
             self.part, self.unit = self.part * ratio * ratio, common
             self.reduce(node)
         elif is_root(node):
             self.take_root(op.again(self.part, node=node)[0], scalar(node.inputs[-1]) == -0.5)
-        elif node.op_type in MOVES and node.op_type not in ("Cast", "Expand", "Identity"):
+        elif node.op_type in KEEPS_ALL and node.op_type not in ("Cast", "Expand", "Identity"):
             self.unit = op.again(self.spread_unit(), node=node)[0]
             self.part = op.again(self.part, node=node)[0]
         elif node.op_type in ("Add", "Sub", "Max", "Clip"):

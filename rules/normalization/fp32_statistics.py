@@ -1,12 +1,12 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, producer
-from onnxfix.graph.constants import stored
-from onnxfix.graph.statistics import SQUARE_REDUCTIONS, base_of_square, statistics_region
+from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph.analysis.squares import SQUARE_REDUCTIONS, base_of_square, square_to_root
+from onnxfix.graph.traits import MEANS
 from onnxfix.rewrite import Context, NodeRule, Replacement, Stage
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
-_MEANS = ("ReduceMean", "GlobalAveragePool")
 
 
 class Fp32Statistics(NodeRule):
@@ -37,12 +37,12 @@ class Fp32Statistics(NodeRule):
     """
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
-        if any(member.outputs[0].dtype == _HALF for member in statistics_region(node)):
+        if any(member.outputs[0].dtype == _HALF for member in square_to_root(node)):
             return "a sum of squares overflows in FP16"
         return None
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Replacement:
-        region = statistics_region(node)
+        region = square_to_root(node)
         end = region[-1].outputs[0]
         return {end: _Widener(op, region).wide(end).cast(op(end).dtype)}
 
@@ -72,4 +72,4 @@ class _Widener:
 
 def _is_part_of_variance(value: ir.Value) -> bool:
     """A variance by subtraction also squares the mean, which must not be rounded first."""
-    return base_of_square(value) is not None or producer(value, *_MEANS) is not None
+    return base_of_square(value) is not None or producer(value, *MEANS) is not None

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering, Replacement
 
-from .._positions import along
+from .._lib.sizes import along
 from ._moments import Moments
 
 

@@ -1,7 +1,6 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, attribute
-from onnxfix.graph.nodes import attributes
+from onnxfix.graph import Builder, attribute, attributes
 from onnxfix.rewrite import Context, Lowering, Replacement
 from onnxfix.targets.limit import MISSING_OPERATOR
 

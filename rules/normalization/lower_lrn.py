@@ -1,11 +1,11 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.windows import Window
+from onnxfix.graph.operators.windows import Window
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import in_float
-from ..pooling._windows import Slider
+from .._lib.numbers import in_float
+from .._lib.windows import Slider
 
 
 class LowerLrn(Lowering):

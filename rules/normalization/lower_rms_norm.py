@@ -14,7 +14,6 @@ class LowerRmsNorm(Lowering):
 
     name = "lower-rms-norm"
     operators = ("RMSNormalization",)
-    example_target = "10.8"
     example = """
         <ir_version: 11, opset_import: ["" : 23]>
         g (float[N,4] x) => (float[N,4] y) <float[4] scale = {1, 2, 0.5, -1}> {
@@ -22,7 +21,6 @@ class LowerRmsNorm(Lowering):
         }
     """
     near_miss = example
-    near_miss_target = "11"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         return rms_normalized(node, op)

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, NodeRule, Replacement, Stage
 
-from .._positions import in_float
+from .._lib.numbers import in_float
 from ._algebra import Norm, find_norm
 from ._fuse import faces_weak_typing
 from ._moments import Moments, rms_normalized
@@ -26,7 +26,6 @@ class RespellNorm(NodeRule):
     stage = Stage.PROTECT
     severity = "warning"
     operators = (*_OPERATORS, "Sqrt", "Pow", "BatchNormalization")
-    example_target = "8.5"
     example = "g (float[N,4] x) => (float[N,4] y) { y = LpNormalization(x) }"
     near_miss = example.replace("LpNormalization", "LpNormalization<p=1>")
 

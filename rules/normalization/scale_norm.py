@@ -1,16 +1,12 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, attribute, dims, is_constant
-from onnxfix.graph.statistics import (
-    is_scaled_by_its_peak,
-    squared_operand,
-    statistics_region,
-)
+from onnxfix.graph.analysis.squares import is_scaled_by_its_peak, square_to_root, squared_operand
 from onnxfix.rewrite import Context, Declined, NodeRule, Replacement, Stage
 
 from ._algebra import find_norm
 from ._fuse import faces_weak_typing, is_better_left
-from ._scaling import REDUCTIONS, has_root, rescaled
+from ._scaling import SUMS_AND_MEANS, has_root, rescaled
 
 
 class ScaleNorm(NodeRule):
@@ -31,8 +27,7 @@ class ScaleNorm(NodeRule):
     name = "scale-norm"
     stage = Stage.PROTECT
     severity = "warning"
-    operators = REDUCTIONS
-    example_target = "8.5"
+    operators = SUMS_AND_MEANS
     example = """
         g (float[N,4] x) => (float[N,4] y) <float epsilon = {1e-6}> {
             square = Mul(x, x)
@@ -45,7 +40,7 @@ class ScaleNorm(NodeRule):
     near_miss = example.replace("Mul(x, x)", "Abs(x)")
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
-        region = statistics_region(node) if faces_weak_typing(context) else []
+        region = square_to_root(node) if faces_weak_typing(context) else []
         if not has_root(region) or attribute(node, "p", 2) != 2:
             return None
         if any(member.outputs[0].dtype != ir.DataType.FLOAT for member in region):
@@ -66,5 +61,5 @@ class ScaleNorm(NodeRule):
 
 def _is_rms_norm(reduction: ir.Node, context: Context) -> bool:
     """The norms that the assumed target would have fused."""
-    norms = map(find_norm, statistics_region(reduction))
+    norms = map(find_norm, square_to_root(reduction))
     return any(norm and not norm.centred and not is_better_left(norm, context) for norm in norms)

@@ -3,7 +3,8 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import FLOAT, as_weight
+from .._lib.numbers import as_weight
+from .._lib.sizes import FLOAT
 
 
 class WidenInstanceNorm(Lowering):
@@ -16,7 +17,6 @@ class WidenInstanceNorm(Lowering):
     name = "widen-instance-norm"
     operators = ("InstanceNormalization",)
     limits = ("instance-norm-type",)
-    example_target = "8.5"
     example = """
         g (float16[1,2,4,4] x) => (float16[1,2,4,4] y)
         <float16[2] scale = {15360, 16384}, float16[2] bias = {0, 15360}> {

@@ -1,7 +1,8 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, attribute
-from onnxfix.graph.windows import POOLS, windows
+from onnxfix.graph.operators.windows import windows
+from onnxfix.graph.traits import POOLS
 from onnxfix.rewrite import Context, Lowering, Replacement
 
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined, Lowering
 
-from .._positions import FLOAT, INT64, Size, iota
+from .._lib.sizes import FLOAT, INT64, Size, iota
 
 MAX_ELEMENTS = 1 << 29
 

@@ -1,10 +1,11 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, constant
-from onnxfix.graph.windows import windows
+from onnxfix.graph.operators.windows import windows
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import Size, in_float, product
+from .._lib.numbers import in_float
+from .._lib.sizes import Size, product
 
 
 class LowerMaxUnpool(Lowering):

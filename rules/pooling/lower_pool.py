@@ -2,11 +2,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, is_used
-from onnxfix.graph.windows import POOLS, windows
+from onnxfix.graph.operators.windows import windows
+from onnxfix.graph.traits import POOLS
 from onnxfix.rewrite import Context, Lowering, Replacement
 
-from .._positions import INT64, along, folded, in_float, iota, product
-from ._windows import Slider
+from .._lib.numbers import folded, in_float
+from .._lib.sizes import INT64, along, iota, product
+from .._lib.windows import Slider
 
 _NOWHERE = np.iinfo(np.int32).max
 

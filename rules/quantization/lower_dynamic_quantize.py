@@ -3,9 +3,9 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context
 
-from ._codes import UINT8, Codes
-from ._dynamic import quantize_dynamically
-from ._lowering import QuantizedLowering
+from .._lib.quantization.codes import UINT8, Codes
+from .._lib.quantization.dynamic import quantize_dynamically
+from .._lib.quantization.lowering import QuantizedLowering
 
 
 class LowerDynamicQuantize(QuantizedLowering):

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context
 
-from ._lowering import QuantizedLowering
+from .._lib.quantization.lowering import QuantizedLowering
 
 
 class LowerInt8Conv(QuantizedLowering):
@@ -17,7 +17,6 @@ class LowerInt8Conv(QuantizedLowering):
     name = "lower-int8-conv"
     operators = ("Conv", "ConvTranspose")
     limits = ("int8-convolution",)
-    example_target = "rtx-1.4"
     example = """
         g (float[1,1,4,4] x) => (float[1,2,3,3] y)
         <float s = {0.02}, int8 z = {0}, int8[2,1,2,2] w = {75, 54, -68, 57, 39, 51, 42, 19}> {

@@ -2,13 +2,12 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, producer
 from onnxfix.rewrite import Context, Declined
-from onnxfix.targets import violations
-from onnxfix.targets.limit import MISSING_OPERATOR
+from onnxfix.targets.limit import MISSING_OPERATOR, violations
 from onnxfix.targets.limits.quantization import QDQ_LIMITS, quantized_type
 
-from ._codes import FLOAT, INT32, is_selected
-from ._grid import Grid, dequantize, int8_weight, quantize, quantize_steps
-from ._lowering import QuantizedLowering
+from .._lib.quantization.codes import FLOAT, INT32, is_selected
+from .._lib.quantization.grid import Grid, dequantize, int8_weight, quantize, quantize_steps
+from .._lib.quantization.lowering import QuantizedLowering
 
 
 class LowerQdq(QuantizedLowering):

@@ -1,14 +1,14 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.nodes import attributes
+from onnxfix.graph import Builder, Expr, attribute, attributes
 from onnxfix.rewrite import Context
+from onnxfix.targets.capabilities import NO_INT8_CONVOLUTION
 
-from .._positions import as_weight
-from ._codes import FLOAT
-from ._grid import Grid, dequantize, grid_at, quantize, quantize_steps
-from ._lowering import QuantizedLowering
-from ._products import conv, less_zero, matmul, per_channel
+from .._lib.numbers import as_weight
+from .._lib.quantization.codes import FLOAT
+from .._lib.quantization.grid import Grid, dequantize, grid_at, quantize, quantize_steps
+from .._lib.quantization.lowering import QuantizedLowering
+from .._lib.quantization.products import conv, less_zero, matmul, per_channel
 
 
 class LowerQLinearProduct(QuantizedLowering):
@@ -33,7 +33,7 @@ class LowerQLinearProduct(QuantizedLowering):
     near_miss_plugin = "QLinearMatMul"
 
     def keeps_speed(self, node: ir.Node, context: Context) -> bool:
-        if node.op_type == "QLinearConv" and context.target.includes("rtx-1.4"):
+        if node.op_type == "QLinearConv" and context.target.includes(NO_INT8_CONVOLUTION):
             return False
         x_grid, w_grid, y_grid = grids = _grids(Builder(context.model, node))
         symmetric = all(grid.int8_offset() is not None for grid in grids)

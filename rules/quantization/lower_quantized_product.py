@@ -1,11 +1,10 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr
-from onnxfix.graph.nodes import attributes
+from onnxfix.graph import Builder, Expr, attributes
 from onnxfix.rewrite import Context
 
-from ._lowering import QuantizedLowering
-from ._products import conv, less_zero, matmul
+from .._lib.quantization.lowering import QuantizedLowering
+from .._lib.quantization.products import conv, less_zero, matmul
 
 
 class LowerQuantizedProduct(QuantizedLowering):

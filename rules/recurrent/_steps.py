@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, is_used
-from onnxfix.graph.bounds import bounds
+from onnxfix.graph.analysis.bounds import bounds
 from onnxfix.rewrite import Declined
 
-from .._positions import INT64, folded, in_float, iota
+from .._lib.numbers import folded, in_float
+from .._lib.sizes import INT64, iota
 
 _OPERATORS = "Elu HardSigmoid LeakyRelu Relu Sigmoid Softplus Softsign Tanh ThresholdedRelu"
 

@@ -1,10 +1,10 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.recurrence import activations
+from onnxfix.graph.operators.recurrence import activations
 from onnxfix.rewrite import Context, Declined, Lowering, Replacement
 
-from .._positions import folded
+from .._lib.numbers import folded
 
 # For each input that holds gates, how many. They come in the order input, output, forget, cell.
 _GATES = {1: 4, 2: 4, 3: 8, 7: 3}

@@ -3,10 +3,11 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.recurrence import activation_functions
+from onnxfix.graph.operators.recurrence import activation_functions
 from onnxfix.rewrite import Context, Declined, Lowering, Replacement
 
-from .._positions import clamp, folded, in_float
+from .._lib.numbers import folded, in_float
+from .._lib.sizes import clamp
 from ._steps import activation, given, part, scanned
 
 

@@ -1,10 +1,10 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder
-from onnxfix.graph.recurrence import RECURRENT
+from onnxfix.graph.traits import RECURRENT
 from onnxfix.rewrite import Context, Lowering, Replacement
 
-from .._positions import folded, in_float
+from .._lib.numbers import folded, in_float
 
 
 class LowerRaggedHalf(Lowering):

@@ -2,12 +2,12 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute, is_used
-from onnxfix.graph.nodes import attributes
-from onnxfix.graph.recurrence import RECURRENT, activations
+from onnxfix.graph import Builder, Expr, attribute, attributes, is_used
+from onnxfix.graph.operators.recurrence import activations
+from onnxfix.graph.traits import RECURRENT
 from onnxfix.rewrite import Context, Declined, Lowering, Replacement
 
-from .._positions import folded
+from .._lib.numbers import folded
 from ._steps import reversal
 
 _SHARED_INPUTS = (0, 4)  # X and sequence_lens; the others have an entry for each direction

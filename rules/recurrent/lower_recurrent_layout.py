@@ -1,7 +1,7 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder
-from onnxfix.graph.recurrence import RECURRENT
+from onnxfix.graph.traits import RECURRENT
 from onnxfix.rewrite import Context, Lowering, Replacement
 
 _BATCH_FIRST_INPUTS = (0, 5, 6)  # X, initial_h and initial_c

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering
 
-from ..indexing._arrays import INT32
+from .._lib.arrays import INT32
 
 
 class LowerBoolReduction(Lowering):

@@ -5,8 +5,8 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from ..indexing._arrays import widened
-from ..indexing._passes import scan
+from .._lib.numbers import widened
+from .._lib.scans import scan
 
 
 class LowerCumProd(Lowering):

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from ..indexing._arrays import widened
+from .._lib.numbers import widened
 
 
 class LowerLogSoftmax(Lowering):

@@ -7,7 +7,8 @@ from onnxfix.graph import Builder, Expr, attribute, parameter
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limits.reductions import may_sum_past_fp16
 
-from ..indexing._arrays import FLOAT, widened
+from .._lib.arrays import FLOAT
+from .._lib.numbers import widened
 
 _DAMPING = 256
 
@@ -25,8 +26,6 @@ class LowerLogSumExp(Lowering):
     limits = ("logsumexp-overflow",)
     example = "g (float[2,8] x) => (float[2,1] y) { y = ReduceLogSumExp<axes=[1]>(x) }"
     near_miss = example
-    near_miss_target = "11"
-    example_target = "8.6"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         original = op.input(0)

@@ -1,10 +1,10 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr
+from onnxfix.graph.traits import REDUCTIONS
 from onnxfix.rewrite import Context, Lowering
-from onnxfix.targets.limits.reductions import REDUCTIONS
 
-from ..indexing._arrays import FLOAT
+from .._lib.arrays import FLOAT
 
 
 class LowerTrivialReduction(Lowering):

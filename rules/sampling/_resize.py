@@ -6,10 +6,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, constant, scalar
-from onnxfix.graph.resizing import kept_axes, listed_axes, scales_of, sizes_of, transformation
+from onnxfix.graph.operators.resizing import (
+    kept_axes,
+    listed_axes,
+    scales_of,
+    sizes_of,
+    transformation,
+)
 from onnxfix.rewrite import Declined
 
-from .._positions import FLOAT, INT64, Size, folded, iota, real
+from .._lib.numbers import folded
+from .._lib.sizes import FLOAT, INT64, Size, iota, real
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,16 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import Size, clamp, in_float, product, real
-from ._taps import Tap, image_numbers, interpolate, reflected, taps_round, zero_bordered
+from .._lib.interpolation import (
+    Tap,
+    image_numbers,
+    interpolate,
+    reflected,
+    taps_round,
+    zero_bordered,
+)
+from .._lib.numbers import in_float
+from .._lib.sizes import Size, clamp, product, real
 
 
 class LowerGridSample(Lowering):

@@ -2,12 +2,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, constant
-from onnxfix.graph.resizing import sizes_of, transformation
+from onnxfix.graph.operators.resizing import sizes_of, transformation
 from onnxfix.rewrite import Context, Declined, Lowering
 
-from .._positions import FLOAT, INT64, Size, along, clamp, folded, in_float, inside, iota, real
+from .._lib.interpolation import cubic, tent
+from .._lib.numbers import folded, in_float
+from .._lib.sizes import FLOAT, INT64, Size, along, clamp, inside, iota, real
 from ._resize import Stretch, stretches
-from ._taps import cubic, tent
 
 _REACH = {"linear": 1, "cubic": 2}
 _INNER_AXES = {"linear": 3, "cubic": 2}

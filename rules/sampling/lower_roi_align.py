@@ -9,8 +9,9 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.limit import MISSING_OPERATOR
 
-from .._positions import FLOAT, INT64, Size, clamp, in_float, iota, product, real
-from ._taps import Tap, taps_round, tent, weighted_pixels
+from .._lib.interpolation import Tap, taps_round, tent, weighted_pixels
+from .._lib.numbers import in_float
+from .._lib.sizes import FLOAT, INT64, Size, clamp, iota, product, real
 
 MAX_ELEMENTS = 1 << 29
 # Adaptive samples are over half a pixel apart, so a pixel's reach of 2 holds at most five.
@@ -37,7 +38,6 @@ class LowerRoiAlign(Lowering):
         }
     """
     near_miss = example
-    near_miss_target = "10"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, images = op.input(0), op.input(2).cast(INT64)

@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, constant
 from onnxfix.rewrite import Context, Lowering
 
-from ..indexing._arrays import INT64, true_positions
+from .._lib.arrays import INT64, true_positions
 
 
 class LowerCompress(Lowering):

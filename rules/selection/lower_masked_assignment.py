@@ -2,22 +2,17 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, Op, attribute, dims, match, named_input, producer, scalar
-from onnxfix.graph.nodes import operator
+from onnxfix.graph import Builder, Expr, Op, dims, match, operator, producer, scalar
+from onnxfix.graph.schemas import attribute, named_input
+from onnxfix.graph.traits import ELEMENTWISE, FLOAT_TESTS
 from onnxfix.rewrite import Context, NodeRule, Stage
 
-from .._shapes import same_shape, starts_with
-from ..indexing._arrays import widened
+from .._lib.numbers import widened
+from .._lib.shapes import same_shape, starts_with
 
 _INDICES = Op("Transpose", Op("NonZero", "mask"))
-_ELEMENTWISE = frozenset(
-    """
-    Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp
-    Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity LeakyRelu Less LessOrEqual Log
-    Max Min Mish Mul Neg Not Or Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus
-    Softsign Sqrt Sub Sum Tan Tanh Where Xor
-    """.split()  # noqa: SIM905
-)
+# Those that the tests cover, and Clip, whose bounds are scalars.
+_ELEMENTWISE = ELEMENTWISE - FLOAT_TESTS - {"Mean", "Mod", "ThresholdedRelu"} | {"Clip", "Identity"}
 _LONGEST_FORMULA = 200
 
 

@@ -5,9 +5,10 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, scalar
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import Size, as_scalar, iota
-from ..indexing._arrays import INT32, extreme, filled
-from ..indexing._passes import repeat
+from .._lib.arrays import INT32, filled
+from .._lib.numbers import extreme
+from .._lib.scans import repeat
+from .._lib.sizes import Size, as_scalar, iota
 
 _MOST_UNROLLED = 4
 
@@ -29,7 +30,6 @@ class LowerNms(Lowering):
             y = NonMaxSuppression(boxes, scores, most, overlap)
         }"""
     near_miss = example
-    near_miss_target = "10"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         boxes, scores = op.input(0), op.input(1)

@@ -1,11 +1,11 @@
 import onnx_ir as ir
 
 from onnxfix.errors import Declined
-from onnxfix.graph import Builder, Expr
-from onnxfix.graph.nodes import operator
+from onnxfix.graph import Builder, Expr, operator
 from onnxfix.rewrite import Context, Lowering
 
-from ..indexing._arrays import INT32, INT64, true_first, widened
+from .._lib.arrays import INT32, INT64, true_first
+from .._lib.numbers import widened
 
 
 class LowerNonZero(Lowering):
@@ -21,7 +21,6 @@ class LowerNonZero(Lowering):
     operators = ("NonZero",)
     example = "g (float[N,3] x) => (int64[2,K] y) { r = Relu(x) y = NonZero(r) }"
     near_miss = example
-    near_miss_target = "10"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> dict[ir.Value, Expr]:
         x = op.input(0)

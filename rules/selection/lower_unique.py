@@ -4,9 +4,10 @@ from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import iota
-from ..indexing._arrays import INT32, INT64, true_positions, widened
-from ..indexing._sorting import Precedes, by_value, less, sorted_order
+from .._lib.arrays import INT32, INT64, true_positions
+from .._lib.numbers import widened
+from .._lib.sizes import iota
+from .._lib.sorting import Precedes, by_value, less, sorted_order
 
 
 class LowerUnique(Lowering):

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, producer
-from onnxfix.graph.loops import origin_of
+from onnxfix.graph.operators.loops import origin_of
 from onnxfix.rewrite import Declined
 
 MAX_LENGTH = 1024

@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, is_used, named_input, producer, walk
-from onnxfix.graph.branches import is_container
-from onnxfix.graph.copying import Copier, fresh_input
-from onnxfix.graph.dimensions import Size, sizes_of
-from onnxfix.graph.loops import Carried, Loop, origin_of
+from onnxfix.graph.dimensions import Dimension, sizes_of
+from onnxfix.graph.editing.copying import Copier, fresh_input
+from onnxfix.graph.operators.branches import is_container
+from onnxfix.graph.operators.loops import Carried, Loop, origin_of
 from onnxfix.rewrite import Context, Lowering
 
 from ._elements import elements, known_elements
@@ -103,7 +103,7 @@ def _appended(carried: Carried, loop: Loop) -> ir.Value | None:
     return item if is_steady else None
 
 
-def _outer_sizes(loop: Loop) -> Iterator[Size]:
+def _outer_sizes(loop: Loop) -> Iterator[Dimension]:
     """Dimensions of tensors from outside the loop, which no iteration can change."""
     inner = list(walk(loop.body))
     local = {*loop.body.inputs, *(value for node in inner for value in node.outputs)}

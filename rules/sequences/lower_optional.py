@@ -2,7 +2,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, named_input, producer
-from onnxfix.graph.loops import origin_of
+from onnxfix.graph.operators.loops import origin_of
 from onnxfix.rewrite import Context, Declined, Lowering
 
 

@@ -1,8 +1,8 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, walk
-from onnxfix.graph.branches import is_container
-from onnxfix.graph.copying import Copier
+from onnxfix.graph.editing.copying import Copier
+from onnxfix.graph.operators.branches import is_container
 from onnxfix.rewrite import Context, Declined, Lowering
 
 from ._elements import construct, elements

@@ -5,7 +5,8 @@ import math
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Declined
 
-from .._positions import FLOAT, Size, at_least, folded, iota, real
+from .._lib.numbers import folded
+from .._lib.sizes import FLOAT, Size, at_least, iota, real
 
 MAX_ELEMENTS = 1 << 25
 

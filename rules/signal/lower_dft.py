@@ -3,7 +3,8 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, parameter
 from onnxfix.rewrite import Context, Lowering
 
-from .._positions import Size, folded, in_float, iota, quotient, real
+from .._lib.numbers import folded, in_float
+from .._lib.sizes import Size, iota, quotient, real
 from ._fourier import basis, check_size, size_from
 
 

@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
-from onnxfix.graph.load import repairs_of
-from onnxfix.graph.nodes import runtime_inputs
-from onnxfix.graph.shapes import infer
+from onnxfix.graph import runtime_inputs
+from onnxfix.graph.inference.shapes import infer
+from onnxfix.graph.io.load import repairs_of
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 
 

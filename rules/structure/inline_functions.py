@@ -4,8 +4,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from onnxfix.errors import first_line
-from onnxfix.graph.nodes import opset_of
-from onnxfix.graph.shapes import infer
+from onnxfix.graph import opset_of
+from onnxfix.graph.inference.shapes import infer
 from onnxfix.rewrite import Context, Declined, Fault, ModelRule, Stage
 
 

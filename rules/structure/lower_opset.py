@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
-from onnxfix.graph.lower_opset import lower_opset
-from onnxfix.graph.nodes import opset_of
+from onnxfix.graph import opset_of
+from onnxfix.graph.opset.downgrade import lower_opset
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 
 
@@ -22,7 +22,6 @@ class LowerOpset(ModelRule):
         g (float[2,7] x) => (float[2,4] y, float[2,3] z) { y, z = Split<axis=1, num_outputs=2>(x) }
     """
     near_miss = "g (float[2,8] x) => (float[2,4] y, float[2,4] z) { y, z = Split<axis=1>(x) }"
-    example_target = "8.5"
 
     def detect(self, context: Context) -> Iterator[Fault]:
         opset, highest = opset_of(context.model), context.target.highest_opset

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from onnxfix.graph.load import repairs_of
+from onnxfix.graph.io.load import repairs_of
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 
 

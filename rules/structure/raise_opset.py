@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
-from onnxfix.graph.nodes import opset_of
-from onnxfix.graph.opset import raise_opset
+from onnxfix.graph import opset_of
+from onnxfix.graph.opset.upgrade import raise_opset
 from onnxfix.rewrite import Context, Declined, Fault, ModelRule, Stage
 
 

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from onnxfix.graph.edit import remove_if_dead, unused_values
+from onnxfix.graph.editing.edit import remove_if_dead, unused_values
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, constant, dims, parameter, producer
+from onnxfix.graph.traits import VIEWS
 from onnxfix.rewrite import Declined
 from onnxfix.targets.element_types import MAX_RANK
 
-from .._positions import Size, product
+from .._lib.sizes import Size, product
 
-VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _FIRST_OPSET_WITH_ALLOWZERO = 14
 _LITERAL_SIZES = "literal_sizes"
 """In `Value.meta` of a Reshape's result. It stands for allowzero at an opset that lacks it."""

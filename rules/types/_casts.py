@@ -6,11 +6,12 @@ import onnx_ir as ir
 from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr, dims, is_constant, producer
 from onnxfix.rewrite import Context
+from onnxfix.targets.capabilities import NO_SCALAR_DEQUANTIZE
 from onnxfix.targets.element_types import T
 
-from ._carry import CARRIERS, converted, held, narrowed
-from ._minifloat import MINIFLOATS
-from ._retype import prepend
+from .._lib.types.carriers import CARRIERS, converted, from_carrier, held
+from .._lib.types.minifloat import MINIFLOATS
+from .._lib.types.retype import prepend
 
 _UINT8_PARTNERS = (T.FLOAT, T.FLOAT16)
 
@@ -42,7 +43,7 @@ def improve(cast: ir.Node, op: Builder, context: Context) -> Expr | None:
     if x.dtype not in CARRIERS:
         exact = held(result, T.FLOAT).cast(T.FLOAT)
         if result.dtype == T.UINT8:
-            return narrowed(exact, T.UINT8)
+            return from_carrier(exact, T.UINT8)
         return op.QuantizeLinear(exact, 1.0, np.int8(0), axis=_axis(op))
     if _reads_input_from_subgraph(cast, context):
         assert cast.graph is not None
@@ -52,14 +53,14 @@ def improve(cast: ir.Node, op: Builder, context: Context) -> Expr | None:
         prepend(context.model.graph, cast)
         return None
     if _must_dequantise(x.value, classic=not context.target.releases.rtx):
-        if dims(x.value) == () and context.target.includes("8.5-8.6"):
+        if dims(x.value) == () and context.target.includes(NO_SCALAR_DEQUANTIZE):
             raise Declined("only DequantizeLinear reads INT8, and not a scalar; give it shape [1]")
-        x = narrowed(op.DequantizeLinear(x, 1.0, np.int8(0), axis=_axis(op)), x.dtype)
+        x = from_carrier(op.DequantizeLinear(x, 1.0, np.int8(0), axis=_axis(op)), x.dtype)
     elif x.dtype == T.UINT8 and x.value.is_graph_input():
-        x = narrowed(x.cast(T.FLOAT), x.dtype)
+        x = from_carrier(x.cast(T.FLOAT), x.dtype)
     if result.dtype in MINIFLOATS:
         return op.again(converted(x, T.FLOAT))[0]
-    return narrowed(converted(x, result.dtype), result.dtype)
+    return from_carrier(converted(x, result.dtype), result.dtype)
 
 
 def _axis(op: Builder) -> int | None:

@@ -5,13 +5,13 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, dims, is_constant
-from onnxfix.graph.bounds import type_bounds
+from onnxfix.graph.analysis.bounds import type_bounds
 from onnxfix.rewrite import Declined
 from onnxfix.targets.element_types import SAMPLING, T
 
-from . import _uint64
-from ._carry import CARRIERS, carried, converted, held, narrowed, wrapped
-from ._retype import needs_carrier
+from .._lib.types import uint64 as _uint64
+from .._lib.types.carriers import CARRIERS, carried, converted, from_carrier, held, wrapped
+from .._lib.types.retype import needs_carrier
 
 
 def _again(node: ir.Node, op: Builder, operands: dict[ir.Value, Expr]) -> list[Expr]:
@@ -52,7 +52,7 @@ def copy(node: ir.Node, op: Builder, dtype: ir.DataType, ordered: bool) -> list[
             result = _uint64.flip_sign_bit(results[position]) if flip else results[position]
             if node.op_type.startswith("Reduce") and not flip:
                 result = _with_empty_case(node, result, dtype)
-            results[position] = narrowed(result, dtype)
+            results[position] = from_carrier(result, dtype)
     return results
 
 
@@ -72,11 +72,11 @@ def _with_empty_case(node: ir.Node, result: Expr, dtype: ir.DataType) -> Expr:
 def compute(node: ir.Node, op: Builder, dtype: ir.DataType) -> Expr:
     operands = {value: carried(op(value)) for value in _operands(node)}
     if node.op_type == "Sign" and not dtype.is_signed():
-        return narrowed((~op.Equal(*operands.values(), 0)).cast(CARRIERS[dtype]), dtype)
+        return from_carrier((~op.Equal(*operands.values(), 0)).cast(CARRIERS[dtype]), dtype)
     if dtype == T.UINT64 and not all(map(_uint64.is_small, operands.values())):
         unsigned = _unsigned(node, op, [operands.get(value) for value in node.inputs if value])
         if unsigned is not None:
-            return narrowed(unsigned, dtype)
+            return from_carrier(unsigned, dtype)
     changes: dict[str, Any] = {"fmod": 0} if node.op_type == "Mod" and not dtype.is_signed() else {}
     (result,) = op.again(*(operands.get(v, v) if v else None for v in node.inputs), **changes)
     if not needs_carrier(node.outputs[0]):
@@ -84,8 +84,8 @@ def compute(node: ir.Node, op: Builder, dtype: ir.DataType) -> Expr:
     fits = node.op_type in ("Mod", "Range", "Relu", "Sign")
     fits |= node.op_type in ("Abs", "Div") and not dtype.is_signed()
     if dtype == T.UINT64 and not fits and not _uint64.is_small(result):
-        return narrowed(_uint64.after_overflow(result), dtype)
-    return narrowed(result if fits else wrapped(result, dtype), dtype)
+        return from_carrier(_uint64.after_overflow(result), dtype)
+    return from_carrier(result if fits else wrapped(result, dtype), dtype)
 
 
 def _unsigned(node: ir.Node, op: Builder, operands: list[Expr | None]) -> Expr | None:
@@ -110,13 +110,13 @@ def shrink(op: Builder) -> Expr:
     x = op.input(0)
     if x.dtype.bitwidth > 16:
         raise Declined("float32 would round its integers")
-    return narrowed(converted(op.again(converted(x, T.FLOAT))[0], x.dtype), x.dtype)
+    return from_carrier(converted(op.again(converted(x, T.FLOAT))[0], x.dtype), x.dtype)
 
 
 def create(node: ir.Node, op: Builder) -> Expr:
     dtype = op(node.outputs[0]).dtype
     carrier = CARRIERS.get(dtype, dtype)
     if node.op_type == "EyeLike":
-        return narrowed(op.again(carried(op.input(0)), dtype=carrier)[0], dtype)
+        return from_carrier(op.again(carried(op.input(0)), dtype=carrier)[0], dtype)
     fill = attribute(node, "value").numpy().astype(carrier.numpy())
-    return narrowed(op.again(value=fill)[0], dtype)
+    return from_carrier(op.again(value=fill)[0], dtype)

@@ -1,32 +1,32 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute, constant
-from onnxfix.graph.nodes import operator_set, subgraphs
+from onnxfix.graph import Builder, Expr, attribute, constant, subgraphs
+from onnxfix.graph.traits import (
+    CONTROL_FLOW,
+    FLOAT_TESTS,
+    MOVES,
+    ORDERINGS,
+    SIZE_READERS,
+    operator_set,
+)
 from onnxfix.rewrite import Context, Declined, Lowering, Stage
 from onnxfix.rewrite.rule import Replacement
 from onnxfix.targets.element_types import SAMPLING
 
+from .._lib.types.carriers import CARRIERS
+from .._lib.types.retype import make_cast, needs_carrier, widen_output, widen_source
 from . import _casts, _operators
-from ._carry import CARRIERS
-from ._retype import make_cast, needs_carrier, widen_output, widen_source
 
 # By what an operator does with its values: copies them, compares them, or computes new ones.
-_COPYING = operator_set("""
-    Concat DepthToSpace Equal Expand Flatten Gather GatherElements GatherND GridSample Identity
-    IsInf IsNaN NonZero OneHot Pad Reshape Resize ReverseSequence Scatter ScatterElements ScatterND
-    Shape Size Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Upsample Where
-""")
-_ORDERING = operator_set("""
-    ArgMax ArgMin Clip Greater GreaterOrEqual Less LessOrEqual Max MaxPool Min ReduceMax ReduceMin
-    TopK
-""")
+_COPYING = MOVES | SIZE_READERS | FLOAT_TESTS
+_COPYING |= operator_set("Equal GridSample NonZero OneHot Resize Scatter Upsample")
+_ORDERING = ORDERINGS | operator_set("ArgMax ArgMin Clip Max MaxPool Min ReduceMax ReduceMin TopK")
 _WRAPPING = operator_set("""
     Abs Add CumSum Div Einsum Gemm MatMul Mod Mul Neg PRelu Pow Range ReduceL1 ReduceProd ReduceSum
     ReduceSumSquare Relu Sign Sub
 """)
 _CREATING = frozenset({"ConstantOfShape", "EyeLike"})
-_CONTROL = frozenset({"If", "Loop", "Scan"})
-_KNOWN = {"Cast", "Shrink"} | _COPYING | _ORDERING | _WRAPPING | _CREATING | _CONTROL
+_KNOWN = {"Cast", "Shrink"} | _COPYING | _ORDERING | _WRAPPING | _CREATING | CONTROL_FLOW
 
 
 class CarryTypes(Lowering):
@@ -55,7 +55,7 @@ class CarryTypes(Lowering):
         return super().detect(node, context) if available else None
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Replacement:
-        if node.op_type in _CONTROL:
+        if node.op_type in CONTROL_FLOW:
             _carry_through_bodies(node, context.model)
             return None
         if (weight := _as_quantised_weight(node, op)) is not None:

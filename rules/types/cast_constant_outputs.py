@@ -2,12 +2,12 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import stored
-from onnxfix.graph.edit import take_over
+from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph.editing.edit import take_over
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 from onnxfix.targets.element_types import T
 
-from ._retype import make_cast, prepend
+from .._lib.types.retype import make_cast, prepend
 
 
 class CastConstantOutputs(ModelRule):

@@ -1,11 +1,10 @@
 from collections.abc import Iterator
 
-from onnxfix.graph import is_constant, walk
-from onnxfix.graph.nodes import runtime_inputs
+from onnxfix.graph import is_constant, runtime_inputs, walk
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 from onnxfix.targets.element_types import T
 
-from ._doubles import narrow_doubles
+from .._lib.types.doubles import narrow_doubles
 
 
 class DoubleAsFloat(ModelRule):

@@ -4,7 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.element_types import T
 
-from ._carry import converted, narrowed
+from .._lib.types.carriers import converted, from_carrier
 from ._float_bits import LAYOUTS, float_from_bits
 
 
@@ -37,5 +37,5 @@ class LowerBitCast(Lowering):
             signed = T.INT32 if dtype.bitwidth == 32 else T.INT16
             return float_from_bits(converted(x, signed), dtype)
         if (x.dtype.is_integer() or x.dtype == T.BOOL) and dtype.is_integer():
-            return narrowed(converted(x, dtype), dtype)
+            return from_carrier(converted(x, dtype), dtype)
         raise Declined(f"TensorRT cannot hold the bits of {x.dtype.name} as {dtype.name}")

@@ -1,7 +1,6 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr
-from onnxfix.graph.nodes import attributes
+from onnxfix.graph import Builder, Expr, attributes
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limit import MISSING_OPERATOR
 
@@ -18,8 +17,6 @@ class LowerCastLike(Lowering):
     limits = (MISSING_OPERATOR, "element-type")
     example = "g (float[6] x, int32[6] k) => (float[6] y) { t = CastLike(k, x) y = Add(x, t) }"
     near_miss = example
-    near_miss_target = "10"
-    example_target = "8.5"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         return op.Cast(op.input(0), to=op.input(1).dtype, **attributes(node))

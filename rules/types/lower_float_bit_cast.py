@@ -4,7 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.element_types import T
 
-from ._carry import converted, narrowed
+from .._lib.types.carriers import converted, from_carrier
 from ._float_bits import LAYOUTS, bits_of_float, float_from_bits
 
 
@@ -35,4 +35,4 @@ class LowerFloatBitCast(Lowering):
         bits, dtype = bits_of_float(op.input(0)), T(attribute(node, "to"))
         if dtype in LAYOUTS:
             return float_from_bits(bits, dtype)
-        return narrowed(converted(bits, dtype), dtype)
+        return from_carrier(converted(bits, dtype), dtype)

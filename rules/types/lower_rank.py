@@ -4,32 +4,13 @@ from collections.abc import Collection, Hashable, Sequence
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, constant, parameter
-from onnxfix.graph.nodes import operator_set
+from onnxfix.graph.traits import ELEMENTWISE, REDUCTIONS, VIEWS, operator_set
 from onnxfix.rewrite import Context, Declined, Lowering, Stage
 from onnxfix.targets.element_types import MAX_RANK
 
-from .._positions import Size, product
-from ._axes import (
-    VIEWS,
-    elements,
-    is_high,
-    is_one,
-    merged,
-    reshaped,
-    sizes_after,
-    sizes_of,
-)
+from .._lib.sizes import Size, product
+from ._axes import elements, is_high, is_one, merged, reshaped, sizes_after, sizes_of
 
-_ELEMENTWISE = operator_set("""
-    Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Cos Cosh Div Elu Equal Erf Exp Floor
-    Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Max
-    Mean Min Mish Mod Mul Neg Not Or Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus
-    Softsign Sqrt Sub Sum Tan Tanh ThresholdedRelu Where Xor
-""")
-_REDUCTIONS = operator_set("""
-    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
-    ReduceSum ReduceSumSquare
-""")
 _ALONG_AXES = operator_set("Concat Gather LogSoftmax Slice Softmax Split")
 _OTHERS = operator_set("Clip Expand Shape Size Transpose")
 # Moving three axes cuts the rest into four runs, behind the one that is already in place.
@@ -48,7 +29,7 @@ class LowerRank(Lowering):
 
     name = "lower-rank"
     stage = Stage.FALLBACK
-    operators = tuple(sorted({*VIEWS, *_ELEMENTWISE, *_REDUCTIONS, *_ALONG_AXES, *_OTHERS}))
+    operators = VIEWS | ELEMENTWISE | REDUCTIONS | _ALONG_AXES | _OTHERS
     limits = ("high-rank",)
     example = """
         g (float[1,256] x) => (float[16,16] y)
@@ -68,12 +49,12 @@ class LowerRank(Lowering):
         return super().detect(node, context)
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr | list[Expr]:
-        if node.op_type in _ELEMENTWISE:
+        if node.op_type in ELEMENTWISE:
             return _elementwise(node, op)
         x = op.input(0)
         if node.op_type in VIEWS:
             return reshaped(x, sizes_after(node, op))
-        if node.op_type in _REDUCTIONS:
+        if node.op_type in REDUCTIONS:
             return _reduce(node, op, x)
         match node.op_type:
             case "Transpose":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from onnxfix.verification import detection
+from onnxfix.runtime.tensorrt import detection
 
 RELU = "g (float[4] x) => (float[4] y) { y = Relu(x) }"
 

@@ -4,8 +4,8 @@ import onnx
 import pytest
 
 import onnxfix
-from onnxfix.diagnosis.failures import shrink
-from onnxfix.graph.load import from_proto
+from onnxfix.diagnosis.builds.failures import shrink
+from onnxfix.graph.io.load import from_proto
 from tests.diagnosis.networks import MISCOMPILED, network
 from tests.support import build_failure, parse
 

@@ -8,13 +8,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxfix.diagnosis.bench import open_bench
+from onnxfix.diagnosis.engine.search import PROBES_PER_BUILD, Search
 from onnxfix.diagnosis.procedure import diagnose_model
-from onnxfix.diagnosis.search import PROBES_PER_BUILD, Search
-from onnxfix.graph.load import from_proto
-from onnxfix.graph.serialize import to_proto
+from onnxfix.diagnosis.sampled_model import SampledModel
+from onnxfix.graph.io.load import from_proto, load
+from onnxfix.graph.proto.serialize import to_proto
+from onnxfix.progress import listening
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.runtime import open_runtime
+from onnxfix.runtime.tensorrt.client import TensorRT
 from onnxfix.settings import Settings
 from onnxfix.targets import parse_target
+from onnxfix.verification.original.baseline import Baseline
+from onnxfix.verification.verifier import Verifier
 from tests.diagnosis.networks import network, with_operator, with_scaled_weight
 from tests.support import parse, run
 
@@ -46,19 +52,30 @@ def test_the_search_ends_at_the_fault_in_any_graph(seed, vanishing):
     assert builds <= 1.5 * math.log2(count)
 
 
+class FaultyTensorRT(TensorRT):
+    """Parses for real. `damage` gets each model to build, and returns the one to run instead."""
+
+    def __init__(self, runtime, damage, order):
+        super().__init__(runtime.tensorrt.worker, runtime.settings, prefer_rtx=True)
+        self.installation = replace(self.installation, cannot_run=None, gpu="a CPU")
+        self.damage, self.order = damage, order
+
+    def build(self, file, plan, detailed=False):
+        self.built = self.damage(to_proto(file.model))
+
+    def run(self, feeds):
+        names = [value.name for value in self.built.graph.output]
+        return dict(list(zip(names, run(self.built, feeds), strict=True))[:: self.order])
+
+    def milliseconds(self, feeds):
+        return 1.0
+
+
 def diagnosed(path, damage, order=1):
-    """`damage` gets each model that TensorRT would build, and returns the one to run."""
-    with open_bench(Settings(), parse_target("rtx")) as bench:
-        engine, built = bench.engine, []
-
-        def outputs(feeds):
-            names = [value.name for value in built[-1].graph.output]
-            return dict(list(zip(names, run(built[-1], feeds), strict=True))[::order])
-
-        engine.installation = replace(engine.installation, cannot_run=None, gpu="a CPU")
-        engine.build = lambda model, profile, tf32=True: built.append(damage(to_proto(model)))
-        engine.run, engine.milliseconds = outputs, lambda feeds: 1.0
-        return diagnose_model(bench, *bench.specimen(path)).fault, len(built)
+    with open_runtime(Settings(), parse_target("rtx")) as runtime:
+        runtime.tensorrt = FaultyTensorRT(runtime, damage, order)
+        baseline = Baseline(runtime, ModelFile(path, load(path)))
+        return diagnose_model(SampledModel.of(baseline), baseline).culprit, runtime.builds
 
 
 def has(model, *names):
@@ -108,3 +125,22 @@ def test_outputs_that_are_bound_in_another_order(write):
     assert (
         diagnosed(write(model), lambda same: same, order=-1)[0].divergence.cause == "output-order"
     )
+
+
+def test_a_candidate_is_diagnosed_with_the_verifiers_own_runtime_and_baseline(write):
+    def damage(model):
+        return with_operator(model, "tanh3", "Sin") if has(model, "tanh3") else model
+
+    path, steps = write(network(blocks=8, at=2)), []
+    with open_runtime(Settings(), parse_target("rtx")) as runtime:
+        verifier = Verifier(runtime, ModelFile(path, load(path)))
+        with runtime.staged(load(path)) as candidate:
+            assert verifier.verify(candidate, exact=True, up_to="build").failed is None
+            runtime.tensorrt = FaultyTensorRT(runtime, damage, 1)
+            workers = [runtime.cpu._process, runtime.tensorrt.worker._process]
+            with listening(steps.append):
+                sampled = SampledModel.of(verifier.baseline, candidate)
+                culprit = diagnose_model(sampled, verifier.baseline).culprit
+        assert workers == [runtime.cpu._process, runtime.tensorrt.worker._process]
+    assert culprit.divergence.node == "tanh3"
+    assert steps and "running the original" not in steps

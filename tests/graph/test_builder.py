@@ -5,9 +5,9 @@ import pytest
 
 from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Const, Op, constant, match, parameter
-from onnxfix.graph.builder import NeedsOpset
-from onnxfix.graph.load import from_proto
-from onnxfix.graph.serialize import to_proto
+from onnxfix.graph.editing.builder import NeedsOpset
+from onnxfix.graph.io.load import from_proto
+from onnxfix.graph.proto.serialize import to_proto
 from tests.support import at_opset, run
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4) - 9

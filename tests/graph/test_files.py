@@ -8,7 +8,8 @@ import onnx
 import pytest
 
 import onnxfix
-from onnxfix.graph import save, weights
+from onnxfix.graph.io import save
+from onnxfix.graph.proto import weights
 from tests.support import MODELS, assert_same, at_opset, draw, operators, parse, rewrite, run
 
 KERAS = MODELS / "keras-elu.onnx"

@@ -2,9 +2,9 @@ import onnx
 import pytest
 
 from onnxfix.errors import Declined
-from onnxfix.graph.load import from_proto
-from onnxfix.graph.opset import raise_opset
-from onnxfix.graph.serialize import to_proto
+from onnxfix.graph.io.load import from_proto
+from onnxfix.graph.opset.upgrade import raise_opset
+from onnxfix.graph.proto.serialize import to_proto
 from tests.support import assert_same, at_opset, draw, run
 
 UP, DOWN = "<float[4] s = {1,1,2,1.5}, float[0] e = {}>", "<float[4] s = {1,1,0.7,0.5}>"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from onnxfix.errors import InputError
 from onnxfix.graph import constant, dims
 from onnxfix.graph.dimensions import Symbolic, sizes_of
-from onnxfix.graph.load import from_proto
+from onnxfix.graph.io.load import from_proto
 from tests.support import MODELS, draw, parse, run
 
 CONSTANTS = """<int64[1] c0 = {0}, int64[1] c1 = {1}, int64[1] c2 = {2}, int64[1] c3 = {3},

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnxfix
-from onnxfix.graph.load import from_proto
+from onnxfix.graph.io.load import from_proto
 from onnxfix.precision.operators import is_float
 from onnxfix.precision.ranges import Ranges
 from tests.precision.graphs import attention, normal, with_weights

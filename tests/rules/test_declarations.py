@@ -6,7 +6,7 @@ import pytest
 import onnxfix
 from onnxfix.graph import constant, dims
 from onnxfix.graph.dimensions import sizes_of
-from onnxfix.graph.load import from_proto
+from onnxfix.graph.io.load import from_proto
 from tests.support import assert_same, fired, parse, rewrite, run
 
 # The If is refused unless its condition is known, which takes the two sizes to be equal.

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from onnxfix.rewrite.discovery import builtin_rules
+from onnxfix.rewrite.examples import example_target
 from tests.rules.differential import Differential
 from tests.rules.runtimes import Runtimes
 from tests.support import at_opset, parse
@@ -144,7 +145,7 @@ def explore(runtimes, request, record_property):
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_an_example_keeps_its_results_at_every_size(rule, explore):
     options = {"unsafe": rule.unsafe, **rule.example_options}
-    resized = explore(parse(rule.example), rule.name, rule.example_target, **options)
+    resized = explore(parse(rule.example), rule.name, example_target(rule), **options)
     assert resized or rule.name in NOT_RESIZABLE
 
 

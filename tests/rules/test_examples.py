@@ -5,11 +5,14 @@ import pytest
 import onnxfix
 from onnxfix.catalog import entries
 from onnxfix.graph import walk
-from onnxfix.graph.builder import BUILT
-from onnxfix.graph.load import from_proto
+from onnxfix.graph.editing.builder import BUILT
+from onnxfix.graph.io.load import from_proto
 from onnxfix.rewrite import Lowering, NodeRule
 from onnxfix.rewrite.discovery import builtin_rules
-from onnxfix.targets import parse_target, violations
+from onnxfix.rewrite.examples import example_target, is_needed
+from onnxfix.targets import parse_target
+from onnxfix.targets.limit import violations
+from onnxfix.targets.releases import NEWEST_RTX, TARGETS
 from tests.support import ENGINE, build_failure, fired, installation, operators, parse, rewrite
 
 RULES = builtin_rules()
@@ -33,7 +36,15 @@ def each(rules):
 
 
 def options(rule):
-    return {"target": rule.example_target, **rule.example_options}
+    return {"target": example_target(rule), **rule.example_options}
+
+
+def near_miss_target(rule):
+    if rule.near_miss_target or not rule.example:
+        return rule.near_miss_target or rule.example_target
+    if rule.near_miss == rule.example and not rule.near_miss_plugin:
+        return next(name for name in reversed(TARGETS) if not is_needed(rule, name))
+    return example_target(rule)
 
 
 def rules_found(model, rule):
@@ -70,7 +81,7 @@ def test_the_example_is_found_fixed_and_verified(rule):
     assert not rules_found(result.proto, rule)
 
 
-@each([r for r in WITH_EXAMPLES if isinstance(r, Lowering) and r.example_target == "rtx"])
+@each([r for r in WITH_EXAMPLES if isinstance(r, Lowering) and is_needed(r, NEWEST_RTX)])
 def test_the_real_builder_refuses_a_lowerings_example(rule):
     target = parse_target("rtx")
     nodes = walk(from_proto(parse(rule.example)).graph)
@@ -81,7 +92,7 @@ def test_the_real_builder_refuses_a_lowerings_example(rule):
 
 @each(RULES)
 def test_the_near_miss_is_examined_and_left_alone(rule, monkeypatch):
-    detect, answers = rule.detect, []
+    target, detect, answers = near_miss_target(rule), rule.detect, []
 
     def recorded(*arguments):
         answer = detect(*arguments)
@@ -93,7 +104,7 @@ def test_the_near_miss_is_examined_and_left_alone(rule, monkeypatch):
     monkeypatch.setattr(rule, "detect", recorded)
     result = rewrite(
         parse(rule.near_miss),
-        rule.near_miss_target or rule.example_target,
+        target,
         plugin=rule.near_miss_plugin.split(),
         unsafe=True,
         **rule.example_options,

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from onnxfix.graph import Builder
-from onnxfix.graph.load import from_proto
-from onnxfix.graph.serialize import to_proto
+from onnxfix.graph.io.load import from_proto
+from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.rewrite.discovery import builtin_rules
+from onnxfix.rewrite.examples import example_target
 from tests.rules.differential import assumptions
 from tests.rules.single_node import normal
 from tests.rules.tensors import advice
@@ -142,7 +143,7 @@ def test_an_empty_input_gives_the_same_result(rule, shapes, is_static):
     feeds = {name: normal(*shape) for name, shape in shapes.items()}
     model = with_sizes(example, sizes | free)
 
-    result = rewrite(model, RULES[rule].example_target)
+    result = rewrite(model, example_target(RULES[rule]))
 
     assert rule in fired(result)
     assert_same(run(model, feeds), run(result.proto, feeds))

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnxfix.targets.limits.reductions import REDUCTIONS, TRANSFORMING
+from onnxfix.graph.traits import REDUCTIONS, TRANSFORMING_REDUCTIONS
 from tests.rules.tensors import (
     assert_engine_matches,
     axis_of,
@@ -70,7 +70,7 @@ def test_bool_reduction_of_an_empty_set(operator, answer):
     assert run(rewrite(model).proto, {"x": np.zeros(0, bool)})[0].tolist() == [answer]
 
 
-@given(seeds, shapes(), st.sampled_from(TRANSFORMING), st.booleans())
+@given(seeds, shapes(), st.sampled_from(TRANSFORMING_REDUCTIONS), st.booleans())
 def test_reduction_over_no_axes(rng, shape, operator, has_axes):
     feeds = {"x": few_values(rng, shape, "float32", [np.inf])}
     body = f"y = {operator}<noop_with_empty_axes=1>({'x, axes' if has_axes else 'x'})"

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxfix.graph.load import from_proto
-from onnxfix.graph.nodes import all_values
+from onnxfix.graph import all_values
+from onnxfix.graph.io.load import from_proto
 
 OPPOSITES = {"Add": "Sub", "Less": "Greater", "And": "Or", "Min": "Max", "Sin": "Cos"}
 OPPOSITES |= {"LessOrEqual": "Less", "GreaterOrEqual": "Greater", "Neg": "Identity"}

@@ -6,9 +6,9 @@ Those inputs decide whether a fault changes the results. They owe nothing to onn
 import numpy as np
 import onnx
 
-from onnxfix.graph.load import load
-from onnxfix.graph.serialize import to_proto
-from onnxfix.verification.rounding import widen
+from onnxfix.graph.io.load import load
+from onnxfix.graph.proto.serialize import to_proto
+from onnxfix.runtime.simulation.rounding import widen
 from tests.support import MODELS, parse
 
 NUMBERS = """int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] second = {1},

@@ -3,19 +3,14 @@
 import shlex
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import onnxfix
 from onnxfix.api import shell
-from onnxfix.graph.load import load
-from onnxfix.verification import tensorrt
-from onnxfix.verification.child import WorkerError, borrow
-from onnxfix.verification.plan import plan_build
-from onnxfix.verification.profile import profile_of_samples
-from tests.support import ENGINE, draw, installation, parse
+from onnxfix.runtime.tensorrt.failures import EngineFailure
+from tests.support import ENGINE, ROOT, builder, draw, installation, parse, run_engine
 
 QUANTISED = """g (float[2,4] x) => (float[2,4] y) <float s = {0.05}, int8 z = {0}> {
     q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) y = Relu(d) }"""
@@ -157,14 +152,13 @@ def test_windows_shells_get_double_quotes(kind, special):
 
 
 def test_a_worker_whose_engine_failed_is_replaced():
-    with borrow(tensorrt.WORKER) as child:
-        builder = tensorrt.TensorRT(child, 120)
-        builder.installation()
-        first = child._process
-        with pytest.raises(WorkerError):
-            builder.run({})
-        assert builder.installation().version
-        assert first.poll() is not None and child._process is not first
+    with builder() as tensorrt:
+        assert tensorrt.installation.version
+        first = tensorrt.worker._process
+        with pytest.raises(EngineFailure):
+            tensorrt.run({})
+        assert first.poll() is not None
+    assert installation().version
 
 
 def test_a_missing_polygraphy_is_named():
@@ -173,7 +167,7 @@ import sys
 sys.modules["polygraphy"] = None
 from tensorrt_worker import TensorRTWorker
 TensorRTWorker().try_gpu()"""
-    folder = tensorrt.__file__.replace("tensorrt.py", "workers")
+    folder = ROOT / "onnxfix" / "runtime" / "workers"
     done = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True)
     assert b"needs Polygraphy 0.44 or later" in done.stderr
 
@@ -206,17 +200,12 @@ def test_the_planned_engine_matches(fix, text, inputs):
 
 
 @pytest.mark.gpu
-def test_the_wildcard_holds_fp32_and_passes_over_shapes_and_booleans(write):
+def test_the_wildcard_holds_fp32_and_passes_over_shapes_and_booleans():
     model = parse("""g (float[N,4096] x) => (float[N,4096] y) <float big = {1e6}, float z = {0}> {
         a = Mul(x, big) p = Greater(a, z) n = Not(p) w = Where(n, a, big) s = Shape(x)
         r = Reshape(w, s) h = Cast<to=10>(x) [half] t = Tanh(h) f = Cast<to=1>(t)
         y = Add(r, f) }""")
-    path, feeds = write(model), draw(model)
-    plan = plan_build(load(path), profile_of_samples([feeds]))
-    with borrow(tensorrt.WORKER, ENGINE.get("tensorrt_python")) as child:
-        builder = tensorrt.TensorRT(child, 300)
-        builder.start_build(path, replace(plan, pins={"*": "fp32", "half": "fp16"}))
-        assert (reply := builder.finish_build())["built"], reply
-        actual = builder.run(feeds)["y"]
+    feeds = draw(model)
+    (actual,) = run_engine(model, feeds, pins={"*": "fp32", "half": "fp16"}, tf32=True)
     x = feeds["x"]
     np.testing.assert_allclose(actual, np.where(x > 0, 1e6, x * 1e6) + np.tanh(x), 1e-4)

@@ -6,10 +6,10 @@ import pytest
 from polygraphy.json import save_json
 
 import onnxfix
-from onnxfix.graph.load import from_proto
-from onnxfix.verification.generate import generate
-from onnxfix.verification.samples import read_samples
-from onnxfix.verification.sizes import shape_ladder
+from onnxfix.graph.io.load import from_proto
+from onnxfix.runtime.inputs.generate import generate
+from onnxfix.runtime.inputs.samples import read_samples
+from onnxfix.runtime.inputs.sizes import shape_ladder
 from tests.support import parse
 
 TEXT_MODEL = """

@@ -14,10 +14,10 @@ import pytest
 
 import onnxfix
 from onnxfix.api.next_command import build_command
-from onnxfix.graph.load import load
+from onnxfix.graph.io.load import load
+from onnxfix.runtime.inputs.profile import Profile
+from onnxfix.runtime.tensorrt.plan import PluginLibrary, plan_build
 from onnxfix.targets import parse_target
-from onnxfix.verification.plan import PluginLibrary, plan_build
-from onnxfix.verification.profile import Profile
 from tests.support import installation
 
 MODEL = """

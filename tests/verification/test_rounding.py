@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from onnxfix.graph.load import from_proto
-from onnxfix.graph.serialize import to_proto
-from onnxfix.verification.rounding import TF32_BITS, round_operands
+from onnxfix.graph.io.load import from_proto
+from onnxfix.graph.proto.serialize import to_proto
+from onnxfix.runtime.simulation.rounding import TF32_BITS, round_operands
 from tests.support import parse, run
 
 DROPPED = np.uint32(2**13 - 1)

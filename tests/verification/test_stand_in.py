@@ -4,10 +4,10 @@ import onnx
 import pytest
 
 import onnxfix
-from onnxfix.graph.load import load
+from onnxfix.graph.io.load import load
+from onnxfix.runtime.model_file import ModelFile
 from onnxfix.targets import parse_target
-from onnxfix.verification.lowered_copy import find_gap
-from onnxfix.verification.reference import Subject
+from onnxfix.verification.stand_in import find_gap
 from tests.support import installation, operators, parse
 
 NMS = """g (float[1,6,4] boxes, float[1,1,6] scores) => (int64[K,3] y)
@@ -48,7 +48,7 @@ def test_an_input_type_that_only_the_target_binds_is_part_of_the_gap(tmp_path):
     model = parse("""g (int8[4] x, float[4] v) => (float[4] y, float[4] r) <float s = {0.5}> {
         y = DequantizeLinear(x, s) r = Relu(v) }""")
     onnx.save(model, path)
-    subject, target = Subject(path, load(path)), parse_target("10")
+    subject, target = ModelFile(path, load(path)), parse_target("10")
     assert find_gap(subject, parse_target("rtx-1.4"), target).outputs == ["y"]
     assert find_gap(subject, parse_target("rtx-1.7"), target) is None
 

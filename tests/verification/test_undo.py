@@ -6,7 +6,7 @@ import pytest
 
 import onnxfix
 from onnxfix.api.rewriting import make_rewriter
-from onnxfix.graph.load import load
+from onnxfix.graph.io.load import load
 from onnxfix.settings import Settings
 from onnxfix.targets import parse_target
 from tests.support import assert_same, draw, fired, operators, parse, run

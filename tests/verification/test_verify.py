@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import onnxfix
-from onnxfix.verification.child import Child
+from onnxfix.runtime.worker import Worker
 from onnxfix.verification.compare import EXACT, difference
 from tests.support import ENGINE, at_opset, operators, parse
 
@@ -136,14 +136,14 @@ def test_a_real_builder_crash_is_reported():
     ("fault", "report"), [(signal.SIGSEGV, "crashed"), (signal.SIGSTOP, "no answer in 8 s")]
 )
 def test_a_builder_that_dies_or_hangs_is_reported(monkeypatch, fault, report):
-    send = Child.send
+    send = Worker.send
 
     def send_to_stricken_worker(child, action, **arguments):
         if action == "build":
             os.kill(child._process.pid, fault)
         send(child, action, **arguments)
 
-    monkeypatch.setattr(Child, "send", send_to_stricken_worker)
+    monkeypatch.setattr(Worker, "send", send_to_stricken_worker)
     model = parse("g (float[4] x) => (float[4] y) { [act] y = Relu(x) }")
     result = onnxfix.apply(model, timeout=8)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph.bounds import EXACT_IN_FLOAT, magnitude
-from onnxfix.graph.constants import constant, is_constant, parameter
-from onnxfix.graph.nodes import HALVES, attribute, producer, subgraphs
+from onnxfix.graph import HALVES, attribute, producer, subgraphs
+from onnxfix.graph.analysis.bounds import EXACT_IN_FLOAT, magnitude
+from onnxfix.graph.analysis.constants import constant, is_constant, parameter
 from onnxfix.graph.walks import search_back, sources_of
 from onnxfix.targets.element_types import FLOATS, INTEGERS, T
 from onnxfix.targets.limit import Limit

@@ -2,8 +2,9 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import HALVES, attribute, dims, named_input
+from onnxfix.graph import HALVES, attribute, dims, named_input
 from onnxfix.targets.limit import Limit
+from onnxfix.targets.releases import OLD_RTX
 
 _RELEASES = "10.14+, rtx"
 _MEASURED = "builds with TensorRT-RTX 1.7"
@@ -124,7 +125,7 @@ LIMITS = (
     Limit(
         name="attention-kernel",
         operators=("Attention",),
-        releases="10.14+, rtx-1.0-1.6",
+        releases=f"10.14+, {OLD_RTX}",
         reason=_NO_KERNEL,
         source="builds with TensorRT-RTX 1.4 and 1.7",
         run_on="rtx-1.4",

@@ -4,14 +4,20 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import is_constant, scalar
-from onnxfix.graph.loops import Loop
-from onnxfix.graph.nodes import dims, is_model_input, is_used, named_input, operator_set, producer
-from onnxfix.graph.walks import (
-    Test,
-    results_of,
-    search_ahead,
+from onnxfix.graph import named_input
+from onnxfix.graph.analysis.constants import is_constant, scalar
+from onnxfix.graph.operators.loops import Loop
+from onnxfix.graph.traits import (
+    BASIC_ARITHMETIC,
+    COMMON_FUNCTIONS,
+    CONTROL_FLOW,
+    GATHERS,
+    ROUNDINGS,
+    SCATTERS,
+    operator_set,
 )
+from onnxfix.graph.values import dims, is_model_input, is_used, producer
+from onnxfix.graph.walks import Test, results_of, search_ahead
 from onnxfix.targets.limit import Limit
 from onnxfix.targets.limits.selection import ANY_SIZE_INPUTS, has_origin
 
@@ -19,18 +25,13 @@ NO_SIZE_FROM_LOOP = "8.5-8.6"
 
 _BUILT = "builds with TensorRT 8.5"
 _SIZED = (*ANY_SIZE_INPUTS, "Loop")
-# The parser makes a loop of CumSum.
-_CONTROL_FLOW = ("CumSum", "If", "Loop", "Scan")
+_CONTROL_FLOW = CONTROL_FLOW | {"CumSum"}  # the parser makes a loop of CumSum
 _ON_THE_GPU = ("ArgMax", "ArgMin", "Conv", "TopK")
-_KEEP_AXES = operator_set("""
-    Abs Add Cast Ceil Clip Cos Div Erf Exp Flatten Floor Identity LeakyRelu Log Max Min Mul Neg Pow
-    Reciprocal Relu Round Sigmoid Sin Softmax Sqrt Sub Tanh Transpose Unsqueeze
-""")
+# With scalars as their other operands, these common ones pass a size on as it is.
+_KEEP_AXES = BASIC_ARITHMETIC | COMMON_FUNCTIONS | ROUNDINGS
+_KEEP_AXES |= operator_set("Cast Clip Flatten Identity Pow Softmax Transpose Unsqueeze")
 # So does every operator that makes bools.
-_NEED_A_BOUND = operator_set("""
-    CumSum Einsum Gather GatherElements GatherND Mod OneHot ScatterElements ScatterND Sign Trilu
-    Where
-""")
+_NEED_A_BOUND = GATHERS | SCATTERS | operator_set("CumSum Einsum Mod OneHot Sign Trilu Where")
 
 
 def _has_size_from(node: ir.Node, origin: Test) -> bool:

@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnxfix.graph.branches import (
+from onnxfix.graph import attribute, dims, is_used, producer, walk
+from onnxfix.graph.analysis.constants import is_constant, stored
+from onnxfix.graph.analysis.match import Op, match
+from onnxfix.graph.operators.branches import (
     is_container,
     ranks_differ,
     result_pairs,
     sizes_differ,
     unsafe_squeezes,
 )
-from onnxfix.graph.constants import is_constant, stored
-from onnxfix.graph.loops import Loop
-from onnxfix.graph.match import Op, match
-from onnxfix.graph.nodes import attribute, dims, is_used, producer, walk
+from onnxfix.graph.operators.loops import Loop
 from onnxfix.targets.limit import Limit
 
 _DOCS = "docs/operators.md of onnx-tensorrt, 8.5 to 10.1"

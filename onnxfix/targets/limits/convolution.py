@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import stored
-from onnxfix.graph.nodes import attribute, dims, named_input
-from onnxfix.graph.windows import windows
+from onnxfix.graph import attribute, dims, named_input
+from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph.operators.windows import windows
 from onnxfix.targets.limit import Limit
 
 _SOURCE = "onnx-tensorrt 8.5 to 10.1, convolution importers; TensorRT-RTX 1.7's builder"

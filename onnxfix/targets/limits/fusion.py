@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, is_constant, producer, scalar
-from onnxfix.graph.nodes import HALVES
+from onnxfix.graph import HALVES, attribute, dims, is_constant, producer, scalar
+from onnxfix.graph.traits import BASIC_ARITHMETIC
 from onnxfix.graph.walks import behind, search_back, sources_of
 from onnxfix.targets.limit import Limit
+from onnxfix.targets.releases import OLD_RTX
 
 _SMALLEST_FUSED_HEAD = 9
 
@@ -140,7 +141,7 @@ LIMITS = (
     ),
     Limit(
         name="twin-projections",
-        operators=("Add", "Div", "Max", "Min", "Mul", "Sub"),
+        operators=BASIC_ARITHMETIC,
         releases="8.5-8.6",
         reason="merges two linear layers whose reshaped results meet, and mixes up their heads",
         source="https://github.com/NVIDIA/TensorRT/issues/3645, for 8.6",
@@ -161,7 +162,7 @@ LIMITS = (
     Limit(
         name="single-head-residual",
         operators=("Add",),
-        releases="rtx-1.0-1.6",
+        releases=OLD_RTX,
         reason="crashes on a batch of one-head attention that is added straight to a residual",
         source="builds with TensorRT-RTX 1.4; https://github.com/NVIDIA/TensorRT/issues/4853",
         run_on="rtx-1.4",

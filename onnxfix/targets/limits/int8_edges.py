@@ -2,21 +2,21 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import is_constant
-from onnxfix.graph.nodes import producer
+from onnxfix.graph import producer
+from onnxfix.graph.analysis.constants import is_constant
+from onnxfix.graph.traits import SIZE_READERS, VIEWS
 from onnxfix.graph.walks import behind, reach, results_of
 from onnxfix.targets.limit import Limit
 from onnxfix.targets.limits.quantization import quantized_type
 
-_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # TopK is what a rewrite puts there.
 _KERNELS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool", "TopK")
 
 
 def _readers(value: ir.Value) -> list[ir.Node]:
-    views = reach([value], lambda v: (view for view in results_of(v) if producer(view, *_VIEWS)))
+    views = reach([value], lambda v: (view for view in results_of(v) if producer(view, *VIEWS)))
     readers = (reader for view in views for reader in view.consumers())
-    return [reader for reader in readers if reader.op_type not in (*_VIEWS, "Shape", "Size")]
+    return [reader for reader in readers if reader.op_type not in (*VIEWS, *SIZE_READERS)]
 
 
 def _casts_from_integers(node: ir.Node) -> bool:
@@ -25,7 +25,7 @@ def _casts_from_integers(node: ir.Node) -> bool:
 
 
 def _is_exposed(node: ir.Node) -> bool:
-    source, result = behind(node.inputs[0], *_VIEWS), node.outputs[0]
+    source, result = behind(node.inputs[0], *VIEWS), node.outputs[0]
     if source is None or is_constant(source) or quantized_type(node) != ir.DataType.INT8:
         return False
     if node.op_type == "DequantizeLinear":

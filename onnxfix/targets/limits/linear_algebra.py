@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnxfix.graph import attribute, dims
-from onnxfix.graph.einsum import read_equation
+from onnxfix.graph.operators.einsum import read_equation
 from onnxfix.targets.limit import Limit
 
 _BUILT = "built with TensorRT-RTX 1.7"

@@ -2,8 +2,9 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import dims, named_input
+from onnxfix.graph import dims, named_input
 from onnxfix.targets.limit import Limit
+from onnxfix.targets.releases import OLD_RTX
 
 _BUILDER = "the builders of TensorRT-RTX 1.4 and 1.7"
 _ADVICE = "Build from the model as it was before onnxruntime optimised it."
@@ -68,7 +69,7 @@ LIMITS = (
     Limit(
         name="microsoft-rotary",
         operators=(_ROTARY,),
-        releases="rtx-1.4",
+        releases=OLD_RTX,
         reason="takes it for the standard's RotaryEmbedding, whose inputs are in another order",
         source=_BUILDER,
         run_on="rtx-1.4",

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import stored
-from onnxfix.graph.nodes import attribute, rank_of
+from onnxfix.graph import attribute, rank_of
+from onnxfix.graph.analysis.constants import stored
 from onnxfix.targets.limit import Limit
 
 _BUILDER = "TensorRT-RTX 1.7's builder"

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph.lower_opset import newer_parts
-from onnxfix.graph.nodes import attribute, dims
+from onnxfix.graph import attribute, dims
+from onnxfix.graph.opset.downgrade import newer_parts
+from onnxfix.graph.traits import REDUCTIONS
 from onnxfix.targets.limit import Limit
-from onnxfix.targets.limits.reductions import REDUCTIONS
 
 _OPSET = 17
 

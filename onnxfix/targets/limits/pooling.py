@@ -4,8 +4,9 @@ import math
 
 import onnx_ir as ir
 
-from onnxfix.graph.nodes import attribute, producer
-from onnxfix.graph.windows import POOLS, windows
+from onnxfix.graph import attribute, producer
+from onnxfix.graph.operators.windows import windows
+from onnxfix.graph.traits import POOLS
 from onnxfix.targets.limit import Limit
 
 _SOURCE = "onnx-tensorrt 8.5 to 10.1, pooling importers; TensorRT-RTX 1.7's builder"

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph.constants import constant, is_constant, stored
-from onnxfix.graph.nodes import attribute, dims, named_input, producer
+from onnxfix.graph import attribute, dims, named_input, producer
+from onnxfix.graph.analysis.constants import constant, is_constant, stored
+from onnxfix.graph.traits import BLOCK_MOVES, SELECTIONS
 from onnxfix.graph.walks import behind, search_back
 from onnxfix.targets.limit import Limit
+from onnxfix.targets.releases import OLD_RTX
 
 _T = ir.DataType
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
@@ -19,11 +21,7 @@ _BUILDER = "the builders of TensorRT-RTX 1.4 and 1.7"
 _ADVICE = "Quantise the float model again, to int8 with zero point 0 and constant scales."
 _FOUR_BITS = (_T.INT4, _T.FLOAT4E2M1)
 
-SELECTING = (
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
-    *("Gather", "GatherElements", "GatherND", "Slice", "Split", "MaxPool"),
-    *("DepthToSpace", "SpaceToDepth"),
-)
+SELECTING = SELECTIONS | BLOCK_MOVES | {"MaxPool"}
 """Operators that only pick elements of their first input, so that it keeps its quantisation."""
 
 
@@ -285,7 +283,7 @@ QDQ_LIMITS = (
     ),
     _limit(
         "quantized-scalar",
-        "8.5-8.6, rtx-1.4",
+        f"8.5-8.6, {OLD_RTX}",
         "cannot quantise a scalar",
         f"{_PARSER}; {_BUILDER}",
         applies=lambda node: dims(node.inputs[0]) == (),
@@ -302,7 +300,7 @@ QDQ_LIMITS = (
     ),
     _limit(
         "quantized-output-type",
-        "8.5-10.1, rtx-1.4",
+        f"8.5-10.1, {OLD_RTX}",
         "takes output_dtype for the quantised type",
         f"{_PARSER}; {_BUILDER}",
         operators=(_DQ,),
@@ -324,7 +322,7 @@ LIMITS = (
     *QDQ_LIMITS,
     _limit(
         "int8-convolution",
-        "rtx-1.4",
+        OLD_RTX,
         "has no INT8 convolution",
         "the builder of TensorRT-RTX 1.4, run without a GPU",
         operators=("Conv", "ConvTranspose"),

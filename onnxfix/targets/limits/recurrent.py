@@ -2,11 +2,13 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import is_constant
-from onnxfix.graph.nodes import attribute, dims, is_used, named_input, producer
-from onnxfix.graph.recurrence import RECURRENT, activations
+from onnxfix.graph import attribute, dims, is_used, named_input, producer
+from onnxfix.graph.analysis.constants import is_constant
+from onnxfix.graph.operators.recurrence import activations
+from onnxfix.graph.traits import RECURRENT
 from onnxfix.graph.walks import behind
 from onnxfix.targets.limit import Limit
+from onnxfix.targets.releases import OLD_RTX
 
 _SOURCE = "onnx-tensorrt 8.5 to 10.1, recurrent importers; TensorRT-RTX 1.7's builder"
 
@@ -94,7 +96,7 @@ LIMITS = (
     Limit(
         name="gru-hang",
         operators=("GRU",),
-        releases="rtx-1.0-1.6",
+        releases=OLD_RTX,
         reason="may hang on the final state of a GRU with a batch of one and run-time weights",
         source="run on TensorRT-RTX 1.4, in every direction and also spelled out as a Scan",
         run_on="rtx-1.4",

@@ -5,14 +5,8 @@ import math
 import onnx_ir as ir
 
 from onnxfix.graph import attribute, dims, parameter
+from onnxfix.graph.traits import REDUCTIONS, TRANSFORMING_REDUCTIONS
 from onnxfix.targets.limit import Limit
-
-TRANSFORMING = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare")
-"""Reductions that change an element even when it is alone."""
-REDUCTIONS = (
-    *TRANSFORMING,
-    *("ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"),
-)
 
 _BUILT = "built with TensorRT-RTX 1.7"
 _PARSER = "onnx-tensorrt's importers, 8.5 to 10.1"
@@ -46,7 +40,7 @@ LIMITS = (
     ),
     Limit(
         name="reduce-nothing",
-        operators=TRANSFORMING,
+        operators=TRANSFORMING_REDUCTIONS,
         releases="all",
         reason="gets a reduction over no axes wrong: it skips the Abs, square or Log",
         source=f"{_PARSER}; run on TensorRT-RTX 1.4",

@@ -2,16 +2,23 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import stored
-from onnxfix.graph.nodes import attribute, dims, rank_of
-from onnxfix.graph.resizing import known_scales, listed_axes, scales_of, sizes_of, transformation
+from onnxfix.graph import attribute, dims, rank_of
+from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph.operators.resizing import (
+    known_scales,
+    listed_axes,
+    scales_of,
+    sizes_of,
+    transformation,
+)
 from onnxfix.targets.limit import Limit
+from onnxfix.targets.releases import OLD_RTX
 
 _PARSER = "onnx-tensorrt 8.5 to 10.1, Resize importer"
 _BUILT = f"{_PARSER}; TensorRT-RTX 1.7's builder"
 _MISREAD = "onnx-tensorrt 8.5 to 10.1, GridSample importer; its pull request 1060; run on RTX 1.4"
 # TensorRT-RTX 1.7's parser knows opset 20's names.
-_OLD_MODE_NAMES = "8.5+, rtx-1.0-1.6"
+_OLD_MODE_NAMES = f"8.5+, {OLD_RTX}"
 
 
 def _changes_outer_axes(node: ir.Node, mode: str, inner: int) -> bool:
@@ -178,7 +185,7 @@ LIMITS = (
     Limit(
         name="grid-sample-volume",
         operators=("GridSample",),
-        releases="8.5+, rtx-1.0-1.6",
+        releases=f"8.5+, {OLD_RTX}",
         reason="samples only 2-D images",
         source="onnx-tensorrt 10.1, docs/operators.md; TensorRT-RTX 1.4's builder",
         run_on="8.5, rtx-1.4",

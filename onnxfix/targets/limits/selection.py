@@ -4,40 +4,41 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxfix.graph import dims, named_input, producer
-from onnxfix.graph.nodes import is_model_input
+from onnxfix.graph import named_input
+from onnxfix.graph.traits import (
+    ARITHMETIC,
+    COMMON_FUNCTIONS,
+    COMPARISONS,
+    FOLDS,
+    LOGIC,
+    MEANS,
+    ROUNDINGS,
+    SELECTIONS,
+    SIZE_INPUTS,
+    VIEWS,
+    operator_set,
+)
+from onnxfix.graph.values import dims, is_model_input, producer
 from onnxfix.graph.walks import Test, reach, search_back, sources_of
 from onnxfix.targets.limit import Limit
 
-SIZE_INPUTS = {
-    "ConstantOfShape": (0,),
-    "Expand": (1,),
-    "Pad": (1,),
-    "Range": (0, 1, 2),
-    "Reshape": (1,),
-    "Slice": (1, 2, 4),
-    "Tile": (1,),
-    "TopK": (1,),
-}
-ANY_SIZE_INPUTS = SIZE_INPUTS | {"Resize": (2, 3)}
+# The operators at which a size from data is known to fail.
+ANY_SIZE_INPUTS = {op: at for op, at in SIZE_INPUTS.items() if op not in ("OneHot", "Split")}
+INTEGER_SIZE_INPUTS = {op: at for op, at in ANY_SIZE_INPUTS.items() if op != "Resize"}
 _SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
-_PACKING = ("Cast", "Concat", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_PACKING = VIEWS - {"Flatten"} | {"Cast", "Concat"}
+"""How sizes are put into a vector. Flatten makes a matrix."""
 # TensorRT tries to work a size out before the engine runs, by following these back to the inputs.
-_FOLLOWED = (
-    *_PACKING,
-    *"""
-    Abs Add And Ceil Clip Cos Div Elu Equal Erf Exp Expand Flatten Floor Gather GatherElements
-    GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSigmoid IsNaN
-    LeakyRelu Less LessOrEqual Log MatMul Max Min Mod Mul Neg Not Or Pad Pow Reciprocal ReduceL1
-    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Round Sigmoid Sign Sin Slice
-    Softplus Split Sqrt Sub Sum Tanh Tile Transpose Trilu Where Xor
-    """.split(),  # noqa: SIM905
-)
+_FOLLOWED = SELECTIONS | ARITHMETIC | COMPARISONS | LOGIC | ROUNDINGS | COMMON_FUNCTIONS | FOLDS
+_FOLLOWED |= MEANS | operator_set("""
+    Cast Clip Concat Elu Gelu Gemm GlobalMaxPool HardSigmoid IsNaN MatMul Pad ReduceL1 ReduceL2 Sign
+    Softplus Trilu Where
+""")
 
 
 def sizes_from_data(node: ir.Node) -> list[ir.Value]:
     """The integers in a node's sizes that follow from a static input of a type other than int."""
-    operands = (named_input(node, position) for position in SIZE_INPUTS[node.op_type])
+    operands = (named_input(node, position) for position in INTEGER_SIZE_INPUTS[node.op_type])
     packed = reach(filter(_is_size, operands), lambda v: _parts(v) if _follows_from_data(v) else ())
     return [value for value in packed if not _parts(value) and _follows_from_data(value)]
 
@@ -81,7 +82,7 @@ def _is_static_data(value: ir.Value) -> bool:
 LIMITS = (
     Limit(
         name="size-from-data",
-        operators=tuple(SIZE_INPUTS),
+        operators=tuple(INTEGER_SIZE_INPUTS),
         releases="rtx",
         reason="takes a static input that a size follows from for a shape, which must be integer",
         source="built with TensorRT-RTX 1.4 and 1.7",

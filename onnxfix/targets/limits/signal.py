@@ -1,9 +1,9 @@
-"""STFT, in the releases that have it."""
+"""STFT and window functions, in the releases that have them."""
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import stored
-from onnxfix.graph.nodes import dims, named_input
+from onnxfix.graph import attribute, dims, named_input
+from onnxfix.graph.analysis.constants import stored
 from onnxfix.targets.limit import Limit
 
 _SOURCE = "TensorRT-RTX 1.7's builder"
@@ -15,6 +15,15 @@ def _computed_window(node: ir.Node) -> bool:
 
 
 LIMITS = (
+    Limit(
+        name="window-type",
+        operators=("BlackmanWindow", "HammingWindow", "HannWindow"),
+        releases="all",
+        reason="computes windows only as float32",
+        source="builds with TensorRT-RTX 1.7",
+        run_on="rtx-1.7",
+        applies=lambda node: attribute(node, "output_datatype") != ir.DataType.FLOAT,
+    ),
     Limit(
         name="stft-complex",
         operators=("STFT",),

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
-from onnxfix.graph.constants import is_constant, stored
-from onnxfix.graph.mistyped import mixes_floats
-from onnxfix.graph.nodes import dims, producer, schema
+from onnxfix.graph import dims, producer, schema
+from onnxfix.graph.analysis.constants import is_constant, stored
+from onnxfix.graph.io.mistyped import mixes_floats
 from onnxfix.targets.element_types import (
     ABSENT,
     FLOATS,
@@ -17,6 +17,7 @@ from onnxfix.targets.element_types import (
     T,
 )
 from onnxfix.targets.limit import ANY_OPERATOR, Limit
+from onnxfix.targets.releases import OLD_RTX
 
 _BUILDS = "builds with TensorRT-RTX 1.4 and 1.7"
 _DOCS = "onnx-tensorrt docs/operators.md (8.5, 10.1, 10.15)"
@@ -167,7 +168,7 @@ LIMITS = (
         run_on="rtx-1.4, rtx-1.7",
     ),
     _type_limit(
-        "rtx-1.0-1.6", f"before 1.7 {_ONLY_QUANTISED}", _BUILDS, _has_int8_inside, run_on="rtx-1.4"
+        OLD_RTX, f"before 1.7 {_ONLY_QUANTISED}", _BUILDS, _has_int8_inside, run_on="rtx-1.4"
     ),
     Limit(
         name="bfloat16",

@@ -1,0 +1,116 @@
+"""The part of `apply` that changes precision, after the rules have run."""
+
+from pathlib import Path
+
+from onnxfix.errors import InputError
+from onnxfix.finding_kinds import FindingKind
+from onnxfix.graph import all_values
+from onnxfix.graph.io.load import load
+from onnxfix.graph.io.stamp import recorded_precision
+from onnxfix.precision.hazards import hazards
+from onnxfix.precision.search import PrecisionSearch
+from onnxfix.precision.source import DTYPES, can_be_widened
+from onnxfix.results import Finding
+from onnxfix.results.precision import PrecisionReport
+from onnxfix.rewrite.runner import Outcome, Rewrite
+from onnxfix.runtime.runtime import open_runtime
+from onnxfix.settings import Settings
+from onnxfix.targets import Target
+from onnxfix.verification.grading import Mismatch
+from onnxfix.verification.verifier import Verdict, Verifier
+
+_EDGE_SIZES_NAMED = 3
+
+
+def convert_unverified(
+    outcome: Outcome, path: Path, settings: Settings, target: Target
+) -> tuple[Outcome, PrecisionReport | None]:
+    found = hazards(outcome.model, settings, target)
+    search = _requested(outcome, found, settings, target)
+    if search is None:
+        outcome.findings += found
+        return outcome, None
+    if settings.inputs:
+        with open_runtime(settings, target) as runtime:
+            search.calibrate(runtime, load(path))
+    search.apply_plan()
+    return _merged(outcome, search, found)
+
+
+def convert_and_verify(
+    outcome: Outcome, verifier: Verifier
+) -> tuple[Outcome, Verdict, PrecisionReport | None]:
+    """The rewrites are proved in FP32 first, where a wrong one cannot hide in the rounding.
+
+    `outcome` itself comes back if its precision stays as it is.
+    """
+    settings, target = verifier.settings, verifier.runtime.target
+    found = hazards(outcome.model, settings, target)
+    search = _requested(outcome, found, settings, target)
+    if search is None or outcome.rewrites:
+        with verifier.runtime.staged(outcome.model) as candidate:
+            verdict = verifier.verify(candidate, exact=True, up_to="reference" if search else "run")
+        outcome.findings += map(_edge_size, verdict.tolerated[:_EDGE_SIZES_NAMED])
+        if search is None and (verdict.failed == "precision" or verdict.ruined_tensors):
+            search = _repair(outcome, settings, target)
+        if search is None or verdict.failed == "equivalence":
+            outcome.findings += found
+            return outcome, verdict, None
+    search.calibrate(verifier.runtime, verifier.original.model)
+    verdict = search.convert_within_budget(verifier)
+    converted, report = _merged(outcome, search, found)
+    failure = verdict.verification.failure
+    if failure is not None and failure.error is not None:
+        message = f"no {report.precision.upper()} plan was found within {settings.budget:g}"
+        advice = "Raise --tolerance, or pass --inputs that are like the real ones."
+        converted.findings.append(FindingKind.MIXED_PRECISION.finding(message, advice=advice))
+    return converted, verdict, report
+
+
+def _edge_size(mismatch: Mismatch) -> Finding:
+    return FindingKind.EDGE_SIZE.finding(
+        f"the result differs from the original at one size: {mismatch.detail}",
+        advice="If that size can occur, pass it with --min-shapes, and the rewrite is undone.",
+        severity="warning",
+    )
+
+
+def _requested(
+    outcome: Outcome, found: list[Finding], settings: Settings, target: Target
+) -> PrecisionSearch | None:
+    if settings.precision in (None, recorded_precision(outcome.model)):
+        repairable = any(hazard.fix == "safe" for hazard in found)
+        return _repair(outcome, settings, target) if repairable else None
+    if not can_be_widened(outcome.model):
+        raise InputError(
+            "a plugin, a sequence or a BitCast fixes some of the model's 16-bit types: "
+            "convert the FP32 model instead"
+        )
+    assert settings.precision is not None
+    return PrecisionSearch(outcome.model, settings.precision, target)
+
+
+def _repair(outcome: Outcome, settings: Settings, target: Target) -> PrecisionSearch | None:
+    """A model that came in reduced precision is planned afresh in the same."""
+    types = {value.dtype for value in all_values(outcome.model.graph)}
+    used = [precision for precision, dtype in DTYPES.items() if dtype in types]
+    if (
+        not settings.wants(FindingKind.FP16_HAZARD)
+        or len(used) != 1
+        or not can_be_widened(outcome.model)
+    ):
+        return None
+    return PrecisionSearch(outcome.model, used[0], target, repair=True)
+
+
+def _merged(
+    outcome: Outcome, search: PrecisionSearch, found: list[Finding]
+) -> tuple[Outcome, PrecisionReport]:
+    report = search.report
+    total = report.converted + sum(len(kept.nodes) for kept in (*report.kept, *report.promoted))
+    message = f"{report.converted} of {total} float nodes run in {report.precision.upper()}"
+    repaired = [hazard for hazard in found if hazard.fix == "safe"]
+    changes = (*repaired, FindingKind.MIXED_PRECISION.finding(message, fix="safe"))
+    rewrites = [*outcome.rewrites, Rewrite(changes[-1].rule, None, changes)]
+    remaining = [*outcome.findings, *(hazard for hazard in found if hazard.fix != "safe")]
+    return Outcome(search.model, rewrites, remaining), report

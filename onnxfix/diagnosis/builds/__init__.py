@@ -1,0 +1,1 @@
+"""Examines what TensorRT parses and builds. It needs no GPU."""

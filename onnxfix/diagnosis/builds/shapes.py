@@ -1,0 +1,72 @@
+"""Finds a tensor to which TensorRT's parser gives the wrong shape. That needs no GPU."""
+
+from contextlib import suppress
+
+import onnx_ir as ir
+
+from onnxfix.diagnosis.conclusion import Culprit, Cure, Part, divergence
+from onnxfix.diagnosis.pieces import computed, reads
+from onnxfix.diagnosis.remedies import remedy
+from onnxfix.diagnosis.sampled_model import SampledModel
+from onnxfix.runtime.simulation.rounding import bare_node, widen
+from onnxfix.runtime.tensorrt.failures import EngineFailure
+from onnxfix.runtime.worker import WorkerError
+
+_SHAPE = "onnxfix/shape/"
+_SUSPECTS_TRIED = 4
+
+
+def misshapen(sampled: SampledModel) -> Culprit | None:
+    values = computed(sampled.graph)
+    for name in list(_disagreements(sampled))[:_SUSPECTS_TRIED]:
+        node = values[name].producer()
+        assert node is not None
+        with sampled.piece([node]) as piece:
+            detail = _disagreements(piece).get(name)
+        if detail is not None:
+            advice, cure = remedy(sampled, [node])
+            if rankless := [v.name for v in reads(node) if v.is_graph_input() and v.shape is None]:
+                detail += f", because input {rankless[0]!r} declares no rank"
+                advice, cure = "Export the model with a shape for that input.", Cure("check")
+            found = divergence(values[name], "operator", detail, advice)
+            return Culprit(found, Part(sampled, [node]), cure)
+    return None
+
+
+def _disagreements(sampled: SampledModel) -> dict[str, str]:
+    parsed = _parsed_shapes(sampled)
+    real = _real_shapes(sampled, [n for n in computed(sampled.graph) if n in parsed])
+    return {
+        name: f"TensorRT gives {name!r} the shape {parsed[name]}, and onnxruntime {shape}"
+        for name, shape in real.items()
+        if len(shape) != len(parsed[name])
+        or any(a not in (-1, b) for a, b in zip(parsed[name], shape, strict=True))
+    }
+
+
+def _real_shapes(sampled: SampledModel, names: list[str]) -> dict[str, list[int]]:
+    """From a run, because ONNX's inference makes some of the mistakes that TensorRT does."""
+
+    def measure(model: ir.Model) -> None:
+        widen(model)
+        values = computed(model.graph)
+        for name in (name for name in names if name in values):
+            model.graph.append(node := bare_node(model, "Shape", values[name]))
+            node.outputs[0].name = _SHAPE + name
+
+    try:
+        (found,) = sampled.sample(0).on_cpu([_SHAPE + name for name in names], measure)
+    except WorkerError:
+        return {}
+    return {name: found[_SHAPE + name].tolist() for name in names if _SHAPE + name in found}
+
+
+def _parsed_shapes(sampled: SampledModel) -> dict[str, list[int]]:
+    with suppress(EngineFailure):  # a wrong shape often makes a later node fail
+        sampled.runtime.parse(sampled.file.model)
+    try:
+        layers = sampled.runtime.tensorrt.describe_network()["layers"]
+    except EngineFailure:
+        return {}
+    tensors = (tensor for layer in layers for tensor in layer["outputs"])
+    return {tensor["name"]: tensor["shape"] for tensor in tensors if tensor["shape"] is not None}

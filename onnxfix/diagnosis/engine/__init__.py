@@ -1,0 +1,1 @@
+"""Examines a running engine against onnxruntime."""

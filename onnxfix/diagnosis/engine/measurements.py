@@ -1,0 +1,88 @@
+"""Compares an engine's tensors with onnxruntime's, allowing for honest rounding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from onnxfix.diagnosis.pieces import expose
+from onnxfix.diagnosis.sampled_model import SampledModel
+from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph.io.load import load
+from onnxfix.rewrite import Context
+from onnxfix.rewrite.discovery import select_rules
+from onnxfix.rewrite.runner import run_rules
+from onnxfix.runtime.simulation.rounding import (
+    TF32_BITS,
+    has_reduced_precision,
+    round_operands,
+    simulate,
+)
+from onnxfix.settings import Settings
+from onnxfix.verification.compare import NOISE_FACTOR, Difference, difference, worst
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One tensor, at its worst over the samples."""
+
+    gap: Difference
+    expected: list[Array]
+    actual: list[Array | None]
+    differs: bool
+    """It is outside the tolerance."""
+    noise: float = 0.0
+    """The error that rounding alone gives. Measured only if it differs."""
+    wrong: bool = False
+    """It differs by more than rounding accounts for."""
+
+
+def measure(
+    sampled: SampledModel,
+    probes: Sequence[str] = (),
+    barrier: str | None = None,
+    tf32: bool = True,
+) -> dict[str, Measurement]:
+    """Build and run an engine with `probes` as further outputs. They come in its own order."""
+    expected = sampled.on_cpu([*sampled.outputs, *probes])
+    model = load(sampled.file.path)
+    if barrier is not None:
+        settings = Settings(select=("barrier",), barrier=(barrier,))
+        context = Context(model, sampled.runtime.target, settings)
+        model = run_rules(context, select_rules(settings)).model
+    expose(model, probes)
+    for value in model.graph.outputs:
+        if value.type is None and value.name in expected[0]:
+            value.dtype = ir.DataType.from_numpy(expected[0][value.name or ""].dtype)
+    sampled.build(model, tf32)
+    actual = [sampled.runtime.tensorrt.run(feeds) for feeds in sampled.samples]
+    measured = {}
+    for name in (name for name in {**actual[0], **expected[0]} if name in expected[0]):
+        want, got = [s[name] for s in expected], [s.get(name) for s in actual]
+        gaps = [difference(name, *pair) for pair in zip(want, got, strict=True)]
+        differs = any(gap.exceeds(sampled.tolerance) for gap in gaps)
+        measured[name] = Measurement(worst(gaps), want, got, differs)
+    return measured | _against_noise(sampled, measured)
+
+
+def _as_an_engine_rounds(model: ir.Model) -> None:
+    if has_reduced_precision(model):
+        simulate(model, tf32=True)
+    else:
+        round_operands(model, TF32_BITS)
+
+
+def _against_noise(
+    sampled: SampledModel, measured: dict[str, Measurement]
+) -> dict[str, Measurement]:
+    differing = {name: tensor for name, tensor in measured.items() if tensor.differs}
+    if not differing:
+        return {}
+    rounded = sampled.on_cpu(differing, _as_an_engine_rounds)
+    graded = {}
+    for name, tensor in differing.items():
+        pairs = zip(tensor.expected, rounded, strict=True)
+        noise = worst(difference(name, want, sample.get(name)) for want, sample in pairs)
+        explained = noise.problem or tensor.gap.error <= NOISE_FACTOR * noise.error
+        graded[name] = replace(tensor, noise=noise.error, wrong=not explained)
+    return graded

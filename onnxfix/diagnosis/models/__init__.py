@@ -1,0 +1,1 @@
+"""Examines two models against each other."""

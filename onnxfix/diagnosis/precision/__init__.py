@@ -1,0 +1,1 @@
+"""Examines reduced precision and TF32, simulated on the CPU."""

@@ -1,0 +1,29 @@
+"""The findings that no rule makes. Each value stands in `Finding.rule`."""
+
+import enum
+from typing import Any, Self
+
+from onnxfix.results import Finding
+
+
+class FindingKind(enum.StrEnum):
+    summary: str
+    selectable: bool
+    """--select and --ignore take it."""
+
+    UNSUPPORTED = "unsupported", "The target refuses a node or gets it wrong, and no rule knows it."
+    INVALID_ONNX = "invalid-onnx", "ONNX's checker refuses the model, even after the rewrites."
+    CLASSIC_PORTABILITY = "classic-portability", "A node suits the assumed target, not classic."
+    DECLARED_SHAPES = "declared-shapes", "The rewrites rely on what the model only declares."
+    FP16_HAZARD = "fp16-hazard", "The weights or constants show that FP16 can ruin a tensor."
+    MIXED_PRECISION = "mixed-precision", "What --precision did, or that it found no plan.", False
+    EDGE_SIZE = "edge-size", "The result differs at one size outside the profile.", False
+    BAD_INPUT = "bad-input", "In SARIF and GitHub output, a model that cannot be read.", False
+
+    def __new__(cls, name: str, summary: str, selectable: bool = True) -> Self:
+        kind = str.__new__(cls, name)
+        kind._value_, kind.summary, kind.selectable = name, summary, selectable
+        return kind
+
+    def finding(self, message: str, **fields: Any) -> Finding:
+        return Finding(rule=self.value, message=message, **fields)

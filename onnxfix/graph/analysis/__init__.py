@@ -1,0 +1,1 @@
+"""What can be proved of a tensor's values, and patterns of nodes."""

@@ -1,0 +1,1 @@
+"""Making nodes, and putting them in the place of others."""

@@ -1,0 +1,1 @@
+"""Types and symbolic shapes, inferred from the model's inputs."""

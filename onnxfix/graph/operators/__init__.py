@@ -1,0 +1,1 @@
+"""Readers of the operators that have many forms."""

@@ -1,0 +1,1 @@
+"""Runs models: on the CPU, and in TensorRT. It judges nothing."""

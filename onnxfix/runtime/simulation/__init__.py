@@ -1,0 +1,1 @@
+"""Reduced precision on the CPU, and measuring the tensors inside a model."""

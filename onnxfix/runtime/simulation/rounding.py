@@ -1,0 +1,177 @@
+"""Runs reduced precision faithfully on a CPU.
+
+onnxruntime computes FP16 in FP32, which hides overflow and cancellation. So the graph is retyped
+to FP32, and each tensor that was narrow is cast there and back, which rounds as an engine would.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfix.graph import Builder, Expr, all_values, attribute, operator, opset_of, walk
+from onnxfix.graph.editing.edit import take_over
+from onnxfix.graph.names import names_of
+from onnxfix.graph.proto.serialize import DECLARED
+from onnxfix.graph.proto.weights import derived, replace_tensors
+from onnxfix.graph.traits import GATHERS, PRODUCTS, QUANTIZERS, RECURRENT, SELECTIONS
+from onnxfix.graph.values import HALVES, is_used, runtime_inputs
+
+TF32_BITS = 11
+_FLOAT = ir.DataType.FLOAT
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision")
+_PRODUCTS = dict.fromkeys(PRODUCTS, 2) | dict.fromkeys(RECURRENT | {"Attention"}, 3)
+"""How many of the first inputs are multiplied."""
+# Rounding a rounded number changes nothing, so leaving these common ones out only saves time.
+_ROUND_NOTHING = SELECTIONS - GATHERS - {"Tile"} | {"Constant", "Gather", "Relu"}
+ALL_QUANTIZERS = QUANTIZERS | {f"com.microsoft.DynamicQuantize{op}" for op in ("MatMul", "LSTM")}
+
+
+def has_reduced_precision(model: ir.Model) -> bool:
+    return any(value.dtype in HALVES for value in all_values(model.graph))
+
+
+def may_use_tf32(model: ir.Model) -> bool:
+    """Whether a node may multiply FP32 matrices. What another domain's nodes do is unknown."""
+    return any(
+        node.domain or node.op_type in (*_PRODUCTS, "DeformConv", "DFT", "STFT")
+        for node in walk(model.graph)
+        if node.outputs[0].dtype in (_FLOAT, ir.DataType.DOUBLE, None)
+    )
+
+
+def widen(model: ir.Model) -> dict[ir.Value, ir.DataType]:
+    """Retype FP16 and BF16 to FP32, in place. Returns what each retyped value was."""
+    narrow = {v: v.dtype for v in all_values(model.graph) if v.dtype and v.dtype in HALVES}
+    replace_tensors(
+        model, lambda t: derived(t, _FLOAT, lambda array: array) if t.dtype in HALVES else t
+    )
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in walk(root):
+            for name in _TYPE_ATTRIBUTES:
+                if name in node.attributes and attribute(node, name) in HALVES:
+                    node.attributes[name] = ir.AttrInt64(name, _FLOAT)
+        for value in all_values(root):
+            if value.dtype in HALVES:
+                value.dtype = _FLOAT
+                value.meta.pop(DECLARED, None)
+    return narrow
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """One tensor of a simulated model. `after` has the tensor's name."""
+
+    before: ir.Value
+    after: ir.Value
+    dtype: ir.DataType
+    node: ir.Node
+
+
+def simulate(model: ir.Model, tf32: bool = False) -> list[Rounding]:
+    """Make the model compute in FP32 what an engine computes in its own types.
+
+    With `tf32`, the operands of FP32 products are rounded too, as an engine may do.
+    """
+    narrow = widen(model)
+    if tf32:
+        products = (node for node in walk(model.graph) if operator(node) in _PRODUCTS)
+        _round_inputs(
+            model, [node for node in products if node.outputs[0] not in narrow], TF32_BITS
+        )
+    for value in (v for v in runtime_inputs(model) if v in narrow and _is_read_tensor(v)):
+        uses = list(value.uses())
+        nodes = round_trip(model, value, narrow[value])
+        model.graph.insert_before(model.graph[0], nodes)
+        for reader, position in uses:
+            reader.replace_input_with(position, nodes[-1].outputs[0])
+    return [
+        _round(model, node, value, narrow[value])
+        for node in list(walk(model.graph))
+        for value in node.outputs
+        if value in narrow and is_used(value) and isinstance(value.type, ir.TensorType)
+        if operator(node) not in _ROUND_NOTHING
+    ]
+
+
+def round_trip(model: ir.Model, value: ir.Value, dtype: ir.DataType) -> list[ir.Node]:
+    """The casts to `dtype` and back, not yet in the graph."""
+    there = bare_node(model, "Cast", value, to=int(dtype))
+    back = bare_node(model, "Cast", there.outputs[0], to=int(_FLOAT))
+    back.outputs[0].type, back.outputs[0].shape = value.type, value.shape
+    return [there, back]
+
+
+def bare_node(model: ir.Model, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Node:
+    """A node with no inferred types: far quicker than `Builder`, for thousands at a time."""
+    names = names_of(model)
+    output = ir.Value(name=names.values.fresh(f"onnxfix/{op_type}"))
+    name = names.nodes.fresh(output.name or "")
+    return ir.node(
+        op_type, inputs, attributes, outputs=[output], name=name, version=opset_of(model)
+    )
+
+
+def round_operands(model: ir.Model, bits: int) -> None:
+    """Round the operands of matrix products to `bits` significant bits, as TF32 does.
+
+    The inputs of quantisation are rounded too, because it turns the least change into a step.
+    """
+    widen(model)
+    nodes = [node for node in walk(model.graph) if operator(node) in (*_PRODUCTS, *ALL_QUANTIZERS)]
+    _round_inputs(model, nodes, bits)
+
+
+def _round_inputs(model: ir.Model, nodes: list[ir.Node], bits: int) -> None:
+    for node in nodes:
+        op = Builder(model, node)
+        for position, value in enumerate(node.inputs[: _PRODUCTS.get(operator(node), 1)]):
+            if value is not None and value.dtype == _FLOAT:
+                # On TensorRT-RTX 1.4, MatMul rounds, and some convolution kernels drop the bits.
+                drops = bits == TF32_BITS and node.op_type.startswith("Conv")
+                shortened = (_truncated if drops else _nearest)(op(value), bits)
+                node.replace_input_with(position, shortened.value)
+        op.insert_before(node)
+
+
+def _nearest(x: Expr, bits: int) -> Expr:
+    scaled = x * float(2 ** (24 - bits) + 1)  # Veltkamp's splitting
+    return scaled - (scaled - x)
+
+
+def _truncated(x: Expr, bits: int) -> Expr:
+    nearest = _nearest(x, bits)
+    too_large = (abs(nearest) > abs(x)).cast(_FLOAT)
+    # This takes off 0.7 to 1.4 steps, wherever the number lies between two powers of two.
+    return _nearest(nearest * (1 - too_large * (1.4 * 2.0**-bits)), bits)
+
+
+def _is_read_tensor(value: ir.Value) -> bool:
+    return bool(value.uses()) and isinstance(value.type, ir.TensorType)
+
+
+def _round(model: ir.Model, node: ir.Node, value: ir.Value, dtype: ir.DataType) -> Rounding:
+    op = Builder(model, node)
+    if (faithful := _as_tensorrt_computes(node, op, dtype)) is not None:
+        op.replace({value: faithful})
+        value = faithful.value
+    last = value.producer()
+    assert last is not None and last.graph is not None
+    there, back = round_trip(model, value, dtype)
+    last.graph.insert_after(last, [there, back])
+    take_over(value, back.outputs[0])
+    there.replace_input_with(0, value)
+    return Rounding(value, back.outputs[0], dtype, node)
+
+
+def _rounded(x: Expr, dtype: ir.DataType) -> Expr:
+    return x.cast(dtype).cast(_FLOAT)
+
+
+def _as_tensorrt_computes(node: ir.Node, op: Builder, dtype: ir.DataType) -> Expr | None:
+    """Operators whose inner rounding matters: the Elu family rounds exp(x) before subtracting 1."""
+    if operator(node) not in ("Elu", "Selu", "Celu"):
+        return None
+    x, alpha = op.input(0), attribute(node, "alpha")
+    n = op.Min(x, 0) / (alpha if node.op_type == "Celu" else 1)
+    return (op.Relu(x) + alpha * (_rounded(op.Exp(n), dtype) - 1)) * attribute(node, "gamma", 1)

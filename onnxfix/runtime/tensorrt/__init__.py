@@ -1,0 +1,1 @@
+"""Finding TensorRT, and planning, building and running its engines."""

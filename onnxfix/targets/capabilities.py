@@ -1,0 +1,21 @@
+"""Names for the ranges of releases that other code asks about, with `Target.includes`.
+
+A use of an operator that a release refuses is a `Limit`. These guide a choice between two forms.
+"""
+
+from onnxfix.targets.releases import OLD_RTX
+
+NO_BFLOAT16 = NO_INT4 = NO_SCALAR_DEQUANTIZE = "8.5-8.6"
+NO_INT8_BINDING = NO_INT8_CONVOLUTION = OLD_RTX
+NO_INT4_INTO_FLOAT = OLD_RTX
+"""The engine builds, and then cannot be loaded."""
+NO_UNEVEN_PADS_IN_3D_DECONVOLUTION = "8.5"
+CUMSUM_AS_LOOP = "8.5-10"
+"""The parser turns CumSum into a loop over the elements."""
+ONE_NAMESPACE = "8.5-10.1"
+"""Separate subgraphs cannot use the same name for a tensor."""
+ONE_PLUGIN_FLAG = "8.5"
+"""trtexec has --plugins, and neither --staticPlugins nor --dynamicPlugins."""
+
+INT8_BINDING_REASON = "TensorRT-RTX before 1.7 cannot bind it"
+BFLOAT16_ADVICE = "choose --precision fp16, or a target from 10 on"

@@ -1,0 +1,1 @@
+"""What the original computes, on which inputs, and how noisy that is."""

@@ -1,0 +1,160 @@
+"""How far the original's own results move under changes that mean nothing."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix.graph import Builder, attribute, operator, walk
+from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph.traits import REDUCTIONS, operator_set
+from onnxfix.runtime.cpu import Session
+from onnxfix.runtime.inputs.samples import Tensors
+from onnxfix.runtime.simulation.rounding import ALL_QUANTIZERS, TF32_BITS, round_operands, widen
+from onnxfix.runtime.worker import WorkerDied, WorkerError
+from onnxfix.verification.compare import (
+    EXACT,
+    NOISE_FACTOR,
+    SMALLEST_MASK,
+    Difference,
+    differences,
+    renamed,
+    worst,
+)
+
+_ALL_BUT_THE_LAST_BITS = 22
+# An error of 1e-5, well within the tolerance. It shows which results hang on a near tie.
+_BITS_THAT_MATTER = 16
+# onnxruntime approximates these in FP32, and has them in FP64 too. A maximum is exact already.
+_APPROXIMATED = REDUCTIONS - {"ReduceMax", "ReduceMin"}
+_APPROXIMATED |= operator_set("Cos Exp LayerNormalization Log LogSoftmax Sigmoid Sin Softmax Tanh")
+_FLOAT, _DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+
+Edit = Callable[[ir.Model], object]
+
+
+@dataclass(frozen=True)
+class Noise:
+    cause: str
+    measure: Callable[[Difference], Difference]
+    """What the cause alone does to the same output. It runs the model, once, when first asked."""
+
+
+@dataclass
+class NoiseMeter:
+    """The first `sampled` of `feeds` are the samples, and the rest are variations."""
+
+    open_session: Callable[..., Session]
+    feeds: Sequence[Tensors]
+    expected: Sequence[Tensors]
+    sampled: int
+
+    def own_noises(self, model: ir.Model) -> list[Noise]:
+        last_bits = cache(partial(self._rounded, _ALL_BUT_THE_LAST_BITS))
+        precise = cache(partial(self.effects, compute_precisely))
+        coarse = cache(partial(self._rounded, _BITS_THAT_MATTER))
+
+        def near_ties(gap: Difference) -> Difference:
+            is_step = gap.discrete or gap.sample >= self.sampled
+            return self._at(coarse, gap) if is_step else Difference()
+
+        noises = [
+            Noise("the original's sensitivity to a last bit", partial(self._at, last_bits)),
+            Noise("onnxruntime's own error", partial(self._at, precise)),
+            Noise("the original's near ties", near_ties),
+            Noise("what rounding leaves of a zero", self._residue),
+        ]
+        if any(operator(node) in ALL_QUANTIZERS for node in walk(model.graph)):
+            noises.insert(0, self._overall("quantisation's own sensitivity", last_bits))
+        return noises
+
+    def tf32(self, names: Mapping[str, str]) -> Noise:
+        """Of the model that `open_session` opens, whose outputs `names` renames."""
+        edit = partial(round_operands, bits=TF32_BITS)
+        return self._overall("TF32 rounding", cache(partial(self.effects, edit, names=names)))
+
+    def effects(
+        self,
+        edit: Edit | None = None,
+        perturb: Callable[[Array], Array] = np.asarray,
+        names: Mapping[str, str] | None = None,
+        seed: int = 1,
+    ) -> list[Difference]:
+        """For each output and input that could be measured."""
+        try:
+            session = self.open_session(edit=edit, seed=seed)
+        except WorkerError:
+            return []
+        found: list[Difference] = []
+        for sample, (feeds, expected) in enumerate(zip(self.feeds, self.expected, strict=True)):
+            try:
+                outputs = session.run({name: perturb(array) for name, array in feeds.items()})
+            except WorkerDied:
+                break
+            except WorkerError:
+                continue
+            gaps = differences([expected], [renamed(outputs, names or {})])
+            found += (replace(gap, sample=sample) for gap in gaps)
+        session.discard()
+        return found
+
+    def _rounded(self, bits: int) -> list[Difference]:
+        return self.effects(partial(round_operands, bits=bits), partial(_truncated, bits=bits))
+
+    def _at(self, measured: Callable[[], list[Difference]], gap: Difference) -> Difference:
+        """The worst at this output, over the samples and the input at which `gap` was found."""
+        same = [item for item in measured() if item.output == gap.output]
+        own = [item for item in same if item.sample == gap.sample >= self.sampled]
+        sampled = [item for item in same if item.sample < self.sampled and item.problem is None]
+        peak = max((item.peak for item in (*own, *sampled)), default=0)
+        return replace(worst([*own, *sampled]), peak=peak)
+
+    def _residue(self, gap: Difference) -> Difference:
+        """On a variation an output may cancel to nothing but the last bit of its usual size."""
+        own, usual = (self.expected[n].get(gap.output) for n in (gap.sample, 0))
+        if gap.sample < self.sampled or gap.discrete or own is None or usual is None:
+            return Difference()
+        ordinary = np.abs(usual[np.abs(usual) < SMALLEST_MASK])
+        last_bit = float(ordinary.max(initial=0)) * float(np.finfo(np.float32).eps)
+        share = last_bit / (float(np.abs(own[np.isfinite(own)]).max(initial=0)) or 1)
+        return Difference(error=share, peak=share)
+
+    def _overall(self, cause: str, measured: Callable[[], list[Difference]]) -> Noise:
+        """For noise that comes in rare steps, which may strike any output and any one element."""
+
+        def measure(gap: Difference) -> Difference:
+            usable = (item for item in measured() if item.problem is None)
+            error = worst(
+                i for i in usable if i.sample < self.sampled or i.sample == gap.sample
+            ).error
+            return Difference(error=error, peak=math.inf if NOISE_FACTOR * error > EXACT else 0)
+
+        return Noise(cause, measure)
+
+
+def compute_precisely(model: ir.Model) -> None:
+    """Compute each approximated operator in FP64, and round its result once."""
+    widen(model)
+    for node in [node for node in walk(model.graph) if node.outputs[0].dtype == _FLOAT]:
+        node.attributes.pop("accuracy_level", None)  # with it, MatMulNBits rounds its input
+        name, op = operator(node), Builder(model, node)
+        if name in ("Elu", "Selu", "Celu"):
+            x, alpha = op.input(0).cast(_DOUBLE), attribute(node, "alpha")
+            negative = op.Exp(-op.Relu(-x) / (alpha if name == "Celu" else 1)) - 1
+            result = (op.Relu(x) + alpha * negative) * attribute(node, "gamma", 1)
+        elif name in _APPROXIMATED and len(node.outputs) == 1:
+            wide = (op(v).cast(_DOUBLE) if v and v.dtype == _FLOAT else v for v in node.inputs)
+            (result,) = op.again(*wide)
+        else:
+            continue
+        op.replace({node.outputs[0]: result.cast(_FLOAT)})
+
+
+def _truncated(array: Array, bits: int) -> Array:
+    """Whole numbers and masks of ones stay as they are, which adding noise would spoil."""
+    if array.dtype != np.float32:
+        return array
+    return np.asarray(array.view(np.uint32) & np.uint32(2**32 - 2 ** (24 - bits))).view(np.float32)

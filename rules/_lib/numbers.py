@@ -1,0 +1,45 @@
+"""How a number is held: in which type, and whether as a weight."""
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix.graph import HALVES, Expr, constant
+from onnxfix.graph.analysis.constants import stored
+
+from .arrays import INT32, INT64
+from .sizes import FLOAT
+
+_WIDER = {
+    **dict.fromkeys((ir.DataType.BOOL, ir.DataType.INT8, ir.DataType.UINT8), INT32),
+    **dict.fromkeys((ir.DataType.INT16, ir.DataType.UINT16), INT32),
+    **dict.fromkeys((ir.DataType.FLOAT16, ir.DataType.BFLOAT16), FLOAT),
+    ir.DataType.UINT32: INT64,
+}
+
+
+def as_weight(x: Expr) -> Expr:
+    """`x` as a weight, if it does not depend on the model's inputs."""
+    array = None if stored(x.value) is not None else constant(x.value)
+    return x if array is None else x.op.constant(array)
+
+
+def folded(x: Expr) -> Expr:
+    """The same, but for 16-bit floats, whose rounding would count against the rewrite."""
+    return x if x.value.dtype in HALVES else as_weight(x)
+
+
+def in_float(x: Expr) -> Expr:
+    """In a type that is safe to accumulate in."""
+    return x if x.dtype == ir.DataType.DOUBLE else x.cast(FLOAT)
+
+
+def widened(x: Expr) -> Expr:
+    """The same values, in a type that every comparison and reduction accepts."""
+    return x.cast(_WIDER.get(x.dtype, x.dtype))
+
+
+def extreme(x: Expr, highest: bool) -> Expr:
+    """The highest or lowest value of the type of `x`."""
+    if x.dtype.is_floating_point():
+        return x.op.constant(np.inf if highest else -np.inf, x.dtype)
+    return x.op.constant(x.dtype.max if highest else x.dtype.min, x.dtype)

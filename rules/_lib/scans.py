@@ -1,0 +1,77 @@
+"""Algorithms that make several passes over a tensor, each pass parallel."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfix.graph import Builder, Expr
+
+from .arrays import INT64, Combine
+from .barrier import scattered
+from .sizes import Size, along, as_scalar, iota
+
+MAX_DOUBLINGS = 30  # scans and sorts hold for up to 2^30 elements along their axis
+# A pass reads the last one twice, so fusing passes doubles TensorRT's work with each.
+_MOST_FUSED = 4
+
+
+def repeat(
+    op: Builder,
+    count: Size,
+    state: Sequence[Expr],
+    body: Callable[..., Sequence[Expr]],
+    unfinished: Callable[..., Expr] | None = None,
+    most_unrolled: int = 0,
+) -> Sequence[Expr]:
+    """`state = body(step, *state)`, `count` times. The state keeps its types and shapes.
+
+    `unfinished(*state)` only saves time: further steps must then leave the state as it is.
+    """
+    if isinstance(count, int) and count <= most_unrolled:
+        for step in range(count):
+            state = body(op.constant(step, INT64), *state)
+        return state
+
+    def loop_body(step: Expr, _running: Expr, *carried: Expr) -> list[Expr]:
+        results = body(step, *carried)
+        return [unfinished(*results) if unfinished else op.constant(True), *results]
+
+    kinds = [(INT64, ()), (ir.DataType.BOOL, ()), *((item.dtype, item.shape) for item in state)]
+    inputs = [ir.Value(type=ir.TensorType(dtype), shape=ir.Shape(shape)) for dtype, shape in kinds]
+    graph = op.subgraph(inputs, loop_body)
+    running = op.constant(True) if unfinished else None
+    results = op.call("Loop", as_scalar(op, count), running, *state, body=graph, outputs=len(state))
+    for result, initial in zip(results, state, strict=True):
+        result.value.type, result.value.shape = initial.value.type, ir.Shape(initial.shape)
+    # ONNX infers no shape for what a Loop carries, and later rules need at least the rank.
+    return [
+        result if 0 in initial.shape else result.reshape(*initial.sizes())
+        for result, initial in zip(results, state, strict=True)
+    ]
+
+
+def doublings(op: Builder, size: Size) -> Size:
+    """The base-2 logarithm of `size`, rounded up, and at least 1."""
+    if isinstance(size, int):
+        return max(size - 1, 1).bit_length()
+    powers = op.constant(2 ** np.arange(1, MAX_DOUBLINGS), INT64)
+    return op.ReduceSum((powers < size).cast(INT64), keepdims=0) + 1
+
+
+def scan(x: Expr, axis: int, combine: Combine, groups: Expr | None = None) -> Expr:
+    """Each element combined with all before it. With sorted `groups`, only those of its group."""
+    op, size = x.op, x.dim(axis)
+    positions = iota(op, size)
+    # Unrolled, because an engine of TensorRT-RTX 1.4 hung on the Loop. Surplus passes do nothing.
+    count = max(size - 1, 1).bit_length() if isinstance(size, int) else MAX_DOUBLINGS
+    for step in range(count):
+        reaches = positions > 2**step - 1
+        source = op.Where(reaches, positions - 2**step, positions)
+        if groups is not None:
+            reaches &= op.Equal(op.Gather(groups, source), groups)
+        if step and step % _MOST_FUSED == 0:
+            x = scattered(x)
+        combined = combine(op.Gather(x, source, axis=axis), x)
+        x = op.Where(along(reaches, axis, x.rank), combined, x)
+    return x

@@ -1,0 +1,1 @@
+"""Computing in one element type what the model has in another."""

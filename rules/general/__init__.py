@@ -1,1 +1,0 @@
-"""Mechanisms that serve any operator: function bodies, constant folding, unused outputs."""

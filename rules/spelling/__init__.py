@@ -1,0 +1,1 @@
+"""Optional inputs, outputs and attributes, written in the form that the parser reads."""
