@@ -8,7 +8,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnxfix.diagnosis.sampled_model import SampledModel
-from onnxfix.graph import label, operator, origin
+from onnxfix.graph import location_of
 from onnxfix.results.diagnosis import Cause, Divergence
 from onnxfix.results.figures import Figures
 
@@ -30,7 +30,7 @@ class Cure:
 class Part:
     sampled: SampledModel
     nodes: Collection[ir.Node]
-    """None at all stands for the file as it is."""
+    """If there are none, the fault is in the file as a whole."""
     renames: Mapping[str, str] = field(default_factory=dict)
     """Between two models, the other one's name for each input that they share."""
 
@@ -57,14 +57,6 @@ class Conclusion:
 def divergence(
     at: ir.Value, cause: Cause, detail: str, advice: str, error: float | None = None
 ) -> Divergence:
-    node = at.producer()
-    return Divergence(
-        node=label(node) if node else None,
-        operator=operator(node) if node else None,
-        origin=origin(node) if node else None,
-        tensor=at.name,
-        cause=cause,
-        detail=detail,
-        advice=advice,
-        error=error if error is not None and math.isfinite(error) else None,
-    )
+    error = error if error is not None and math.isfinite(error) else None
+    where = location_of(at.producer()) | {"tensor": at.name}
+    return Divergence(cause=cause, detail=detail, advice=advice, error=error, **where)

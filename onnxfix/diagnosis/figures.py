@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnxfix.graph import operator
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, operator
 from onnxfix.results.figures import Images, Point
 from onnxfix.runtime.inputs.samples import Tensors
 

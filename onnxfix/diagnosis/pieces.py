@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
-from onnxfix.graph import is_constant, is_used, subgraphs, walk
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, is_constant, is_used, with_inner
 from onnxfix.graph.editing.edit import detach, remove_if_dead, unused_values
 from onnxfix.graph.io.load import external_files
+from onnxfix.graph.walks import reach
 
 # Longer integer vectors are data, not shapes, axes or pads.
 _LONGEST_SHAPE = 16
@@ -17,7 +17,7 @@ _LONGEST_SHAPE = 16
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """A node's inputs, and what its subgraphs take from the graph around it."""
-    inner = [reader for body in subgraphs(node) for reader in walk(body)]
+    _, *inner = with_inner(node)
     captured = (v for reader in inner for v in reader.inputs if v and v.graph is node.graph)
     return list(dict.fromkeys(v for v in (*node.inputs, *captured) if v is not None))
 
@@ -38,15 +38,11 @@ def upstream(
     values: Iterable[ir.Value], passes: Callable[[ir.Value], bool] = lambda value: True
 ) -> set[ir.Value]:
     """`values`, and all that they are computed from by way of values that `passes` accepts."""
-    found = set(values)
-    pending = list(found)
-    while pending:
-        node = pending.pop().producer()
-        for source in reads(node) if node is not None else ():
-            if source not in found and passes(source):
-                found.add(source)
-                pending.append(source)
-    return found
+
+    def sources(value: ir.Value) -> Iterable[ir.Value]:
+        return filter(passes, reads(node)) if (node := value.producer()) else ()
+
+    return set(reach(values, sources))
 
 
 def neighbourhood(nodes: Iterable[ir.Node], radius: int) -> set[ir.Node]:

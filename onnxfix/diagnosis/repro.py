@@ -60,9 +60,9 @@ def _bypassed(model: ir.Model) -> ir.Model:
     """What a model that lacks the node computes: its input."""
     source = model.graph.inputs[0]
     outputs = [ir.Value(name=value.name, type=source.type) for value in model.graph.outputs]
-    twin = ir.Value(name=source.name, type=source.type, shape=source.shape)
-    nodes = [ir.node("Identity", [twin], outputs=[output]) for output in outputs]
-    graph = ir.Graph([twin], outputs, nodes=nodes, opset_imports=model.opset_imports, name="bypass")
+    copy = ir.Value(name=source.name, type=source.type, shape=source.shape)
+    nodes = [ir.node("Identity", [copy], outputs=[output]) for output in outputs]
+    graph = ir.Graph([copy], outputs, nodes=nodes, opset_imports=model.opset_imports, name="bypass")
     return ir.Model(graph, ir_version=model.ir_version)
 
 

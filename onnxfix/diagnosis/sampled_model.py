@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.diagnosis.pieces import boundary, cut, expose
-from onnxfix.graph import constant, dims, runtime_inputs
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, constant, dims, runtime_inputs
 from onnxfix.graph.io.load import load
 from onnxfix.runtime.inputs.profile import Profile, profile_of_samples
 from onnxfix.runtime.inputs.samples import Tensors

@@ -11,8 +11,7 @@ import onnx_ir as ir
 
 from onnxfix.diagnosis.pieces import computed
 from onnxfix.diagnosis.sampled_model import Edit, SampledModel
-from onnxfix.graph import dims
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, dims
 from onnxfix.runtime.simulation.rounding import widen
 from onnxfix.verification.compare import EFFECTIVELY_INFINITE
 
@@ -20,7 +19,6 @@ _BYTES_PER_RUN = 1 << 29
 _GUESSED_SIZE = 64
 # Primes, so that no stride of a tensor lines up with them.
 _BUCKETS, _ROWS = 251, 263
-# Masks hold -3.4e38, which would swamp the rest.
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +45,7 @@ def distances(sketch: Array, others: Array) -> Array:
 
 
 def survey(sampled: SampledModel, edit: Edit = widen) -> Survey:
-    """Of the inputs and the computed tensors, for the specimen's one sample."""
+    """Summarises the inputs and the computed tensors. There must be just one sample."""
     (feeds,) = sampled.samples
     found = {name: summarise(array) for name, array in feeds.items()}
     for names in _batches(computed(sampled.graph)):

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from typing import Any
 
 import onnx_ir as ir
 
@@ -28,6 +29,12 @@ def origin(node: ir.Node) -> str | None:
     lines += [f"{c}:{d}" for _, _, c, d in frames if c]
     line = next((line for line in lines if "/torch/" not in line.replace("\\", "/")), None)
     return ", ".join(filter(None, (_module_path(node), line))) or None
+
+
+def location_of(node: ir.Node | None) -> dict[str, Any]:
+    """The fields with which a finding or a divergence names a node."""
+    readers = {"node": label, "operator": operator, "origin": origin}
+    return {field: node and read(node) for field, read in readers.items()}
 
 
 def _module_path(node: ir.Node) -> str | None:

@@ -29,6 +29,11 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
             yield from walk(subgraph)
 
 
+def with_inner(node: ir.Node) -> list[ir.Node]:
+    """A node, followed by the nodes of its subgraphs."""
+    return [node, *(inner for body in subgraphs(node) for inner in walk(body))]
+
+
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     return [graph, *(subgraph for node in walk(graph) for subgraph in subgraphs(node))]
 

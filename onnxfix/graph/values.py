@@ -9,7 +9,7 @@ HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def rank_of(node: ir.Node) -> int:
-    """That of the first input; 0 when it is unknown."""
+    """The rank of the first input; 0 when it is unknown."""
     return len(dims(named_input(node, 0)) or ())
 
 

@@ -90,7 +90,7 @@ def remembering() -> Iterator[None]:
 
 
 def remembered() -> dict[Hashable, Any]:
-    """A place for whatever else holds until `forget_all`."""
+    """A cache for other facts about the graph. `forget_all` empties it."""
     return _memory().other
 
 

@@ -18,7 +18,7 @@ from onnxfix.runtime.worker import WorkerDied, WorkerError
 def measure_peaks(
     runtime: Runtime, model: ir.Model, samples: Iterable[Feeds]
 ) -> tuple[dict[str, float], int]:
-    """By name, and how many samples were run."""
+    """Each tensor's peak by its name, and how many samples were run."""
     names: list[str] = []
     # On a CPU plugins have stand-ins, so what follows them is not real.
     fictitious = {value.name for value in computed_from(plugin_nodes(model), model)}

@@ -8,8 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, named_input, producer, scalar
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, attribute, dims, named_input, producer, scalar
 from onnxfix.graph.analysis.squares import base_of_square
 from onnxfix.precision.interval import Ball, Interval, assumed, bounded, proved_if, trusted
 from onnxfix.precision.operators import RESHAPES, reduced_sizes

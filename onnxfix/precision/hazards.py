@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnxfix.finding_kinds import FindingKind
-from onnxfix.graph import all_values, label, operator, origin, walk
+from onnxfix.graph import all_values, location_of, walk
 from onnxfix.graph.analysis.squares import SQUARE_REDUCTIONS, square_to_root
 from onnxfix.graph.io.stamp import recorded_precision
 from onnxfix.graph.traits import PRODUCTS
@@ -52,15 +53,8 @@ def hazards(model: ir.Model, settings: Settings, target: Target) -> list[Finding
 
 
 def _warning(node: ir.Node, message: str, advice: str | None) -> Finding:
-    return FindingKind.FP16_HAZARD.finding(
-        message,
-        node=label(node),
-        operator=operator(node),
-        origin=origin(node),
-        severity="warning",
-        fix="none" if advice else "safe",
-        advice=advice,
-    )
+    found = FindingKind.FP16_HAZARD.finding(message, severity="warning", **location_of(node))
+    return replace(found, fix="none" if advice else "safe", advice=advice)
 
 
 def _under_weak_typing(model: ir.Model) -> Iterator[Finding]:

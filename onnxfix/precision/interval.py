@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array
 
 FP16_LARGEST = 65504.0
 ROOMY = 60000.0
@@ -52,12 +52,12 @@ class Interval:
         return float(self.magnitude.max(initial=0))
 
     def flattened(self) -> "Interval":
-        """For elements that have moved, so that only the overall bounds still apply."""
+        """Only the overall bounds, which still hold after the elements have moved."""
         low, high = np.asarray(self.low.min()), np.asarray(self.high.max())
         return replace(self, low=low, high=high, ball=None, simplex=False)
 
     def along_last_axis(self) -> "Interval":
-        """For a new shape with the same last axis."""
+        """The bounds that still hold after a reshape that keeps the last axis."""
         leading = [tuple(range(bound.ndim - 1)) for bound in (self.low, self.high)]
         return replace(self, low=self.low.min(leading[0]), high=self.high.max(leading[1]))
 
@@ -78,7 +78,7 @@ def bounded(low: ArrayLike, high: ArrayLike, typical: float, *sources: Interval)
 
 
 def assumed(typical: float) -> Interval:
-    """For a tensor that nothing bounds."""
+    """A guessed interval, for a tensor that nothing bounds."""
     reach = np.asarray(ASSUMED_HEADROOM * (typical if math.isfinite(typical) else math.inf))
     return Interval(-reach, reach, typical, proved=False)
 

@@ -7,8 +7,7 @@ added or selected, it can be clamped to a number that FP16 has.
 
 import onnx_ir as ir
 
-from onnxfix.graph import is_constant, operator, producer, scalar, walk
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import is_constant, operator, producer, scalar, stored, walk
 from onnxfix.graph.traits import PRODUCTS, SIZE_READERS
 from onnxfix.graph.walks import behind, search_back, sources_of
 from onnxfix.precision.operators import COPIES, RESHAPES, data_inputs

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from onnxfix.graph import is_constant, walk
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import is_constant, stored, walk
 from onnxfix.graph.traits import NORMS, SIZE_READERS
 from onnxfix.graph.walks import remembering
 from onnxfix.precision.masks import Use

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, attribute, dims
 from onnxfix.precision.elementwise import ZERO, add, multiply, union
 from onnxfix.precision.interval import Interval, assumed, bounded, trusted
 from onnxfix.precision.weights import row_blocks, tensor_of
@@ -21,7 +20,7 @@ _TRAINED_GAIN = 6
 
 @dataclass
 class _Channels:
-    """For each output channel of `x @ weights`."""
+    """Statistics of the weights, for each output channel of `x @ weights`."""
 
     centre: Array
     spread: Array

@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, is_constant, named_input, operator, subgraphs, walk
-from onnxfix.graph.analysis.constants import forget_constant, stored
+from onnxfix.graph import attribute, dims, named_input, operator, subgraphs, walk
+from onnxfix.graph.analysis.constants import forget_constant, is_constant, stored
 from onnxfix.graph.analysis.squares import is_scaled_by_its_peak
 from onnxfix.graph.inference.shapes import is_opaque
 from onnxfix.graph.traits import NORMS, PRODUCTS, RECURRENT

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute, is_used
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import Builder, Expr, all_graphs, all_values, attribute, is_used, stored, walk
 from onnxfix.graph.editing.builder import FIRST_IR_WITH_FREE_INITIALIZERS
 from onnxfix.graph.editing.edit import remove_if_dead
 from onnxfix.graph.names import names_of
 from onnxfix.graph.proto.serialize import DECLARED
 from onnxfix.graph.proto.weights import derived
-from onnxfix.graph.scopes import all_graphs, all_values, walk
 from onnxfix.graph.traits import NORMS, SIZE_READERS
 from onnxfix.precision.operators import FLOAT, data_inputs, float_outputs, is_float
 from onnxfix.precision.plan import Plan

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix.graph import is_constant
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import is_constant, stored
 from onnxfix.graph.proto.weights import is_large
 from onnxfix.graph.traits import LINEAR_LAYERS, NORMS
 from onnxfix.precision.interval import ROOMY
@@ -32,7 +31,7 @@ _MAX_SHIFT = 24
 
 @dataclass(frozen=True)
 class Shifts:
-    """How one node reads and writes."""
+    """The powers of two by which one node's inputs and outputs are scaled."""
 
     inputs: dict[int, int]
     output: int = 0

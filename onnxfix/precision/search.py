@@ -33,12 +33,12 @@ _HEADROOM_AFTER_OVERFLOW = 16
 
 
 class PrecisionSearch:
-    """`model` is the result so far."""
+    """Finds a mixed-precision plan within the budget. `model` is the result so far."""
 
     def __init__(
         self, model: ir.Model, precision: str, target: Target, repair: bool = False
     ) -> None:
-        """A `repair` narrows nothing that is not narrow already."""
+        """A `repair` moves no node to 16 bits that was not there already."""
         announce("planning precision")
         self._precision, self._source = precision, source_of(model)
         if precision == "bf16":
@@ -143,7 +143,7 @@ class PrecisionSearch:
         return self._promote({n: reason.format(r.error) for r in regions for n in r.nodes})
 
     def _promote(self, reasons: dict[ir.Node, str], even_all: bool = False) -> bool:
-        """A plan with nothing narrow left is no answer to a budget."""
+        """Move nodes to FP32. Without `even_all`, it refuses to leave no 16-bit node."""
         before = self._planner.promoted
         self._planner.promoted = before | reasons
         if not reasons or not (even_all or self._planner.plan().narrow):

@@ -84,7 +84,7 @@ def regions_to_promote(
 
 
 class _Trials:
-    """On the sample with the largest error."""
+    """Runs with some regions rounded, on the sample with the largest error."""
 
     def __init__(self, nodes: list[ir.Node], session: Session, samples: Sequence[Tensors]) -> None:
         self._nodes, self._session = nodes, session

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, is_constant, operator, producer, scalar
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import attribute, is_constant, operator, producer, scalar, stored
 from onnxfix.graph.analysis.squares import SQUARE_REDUCTIONS, is_peak_exponent, square_to_root
 from onnxfix.graph.proto.weights import is_large
 from onnxfix.graph.scopes import all_graphs, subgraphs, walk

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph.analysis.constants import Array, constant, stored
+from onnxfix.graph import Array, constant, stored
 from onnxfix.graph.proto.weights import FileTensor, derived
 
 _BLOCK_ELEMENTS = 1 << 20

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxfix.errors import Declined
 from onnxfix.finding_kinds import FindingKind
-from onnxfix.graph import label, operator, origin, walk
+from onnxfix.graph import location_of, walk
 from onnxfix.graph.walks import remembering
 from onnxfix.results import Finding
 from onnxfix.rewrite.rule import Context, Rule
@@ -25,7 +25,7 @@ class Unfixed(NamedTuple):
 def finding(rule: Rule, message: str, node: ir.Node | None, target: Target) -> Finding:
     blocks = rule.blocks_build or (node is not None and _is_refused(node, target))
     found = Finding(rule=rule.name, message=message, severity=rule.severity, blocks_build=blocks)
-    return _at(node, found)
+    return replace(found, **location_of(node))
 
 
 def assumption(fault: Finding, fact: str) -> Finding:
@@ -37,7 +37,9 @@ def assumption(fault: Finding, fact: str) -> Finding:
 @remembering()
 def with_unsupported(unfixed: Sequence[Unfixed], context: Context) -> list[Finding]:
     """The rules' own findings, and one for each other node that the target would refuse."""
-    findings = [_at(node, found) for node, found, _ in unfixed if node is None or node.graph]
+    findings = [
+        replace(f, **location_of(node)) for node, f, _ in unfixed if node is None or node.graph
+    ]
     if context.settings.wants(FindingKind.CLASSIC_PORTABILITY):
         findings += _unportable(context)
     if not context.settings.wants(FindingKind.UNSUPPORTED):
@@ -47,11 +49,9 @@ def with_unsupported(unfixed: Sequence[Unfixed], context: Context) -> list[Findi
         broken = [] if node in explained else violations(node, context.target, finished=True)
         for limit in broken[:1]:
             message = f"{context.target} {limit.reason}"
+            found = FindingKind.UNSUPPORTED.finding(message, **location_of(node))
             blocks = _is_refused(node, context.target)
-            found = FindingKind.UNSUPPORTED.finding(
-                message, advice=limit.advice, blocks_build=blocks
-            )
-            findings.append(_at(node, found))
+            findings.append(replace(found, advice=limit.advice, blocks_build=blocks))
     return findings
 
 
@@ -60,19 +60,13 @@ def _unportable(context: Context) -> Iterator[Finding]:
     for classic in context.target.candidates[1:]:
         for node in walk(context.model.graph):
             if (broken := violations(node, classic)) and not violations(node, context.target):
-                found = FindingKind.CLASSIC_PORTABILITY.finding(
+                yield FindingKind.CLASSIC_PORTABILITY.finding(
                     f"{classic} {broken[0].reason}",
                     severity="warning",
                     advice="If you have classic TensorRT, name it with --target.",
+                    **location_of(node),
                 )
-                yield _at(node, found)
 
 
 def _is_refused(node: ir.Node, target: Target) -> bool:
     return any(not limit.silent for limit in violations(node, target))
-
-
-def _at(node: ir.Node | None, found: Finding) -> Finding:
-    if node is None:
-        return found
-    return replace(found, node=label(node), operator=operator(node), origin=origin(node))

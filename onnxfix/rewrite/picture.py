@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 
-from onnxfix.graph import Expr
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import Expr, stored
 from onnxfix.results.figures import Box, Picture
 
 _MAX_NODES = 24

@@ -11,7 +11,7 @@ from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr
 from onnxfix.settings import Options, Settings
 from onnxfix.targets import Target
-from onnxfix.targets.limit import MISSING_OPERATOR, violations
+from onnxfix.targets.limit import MISSING_OPERATOR, all_limits, violations
 
 Replacement = Expr | Sequence[Expr | None] | Mapping[ir.Value, Expr] | None
 
@@ -73,11 +73,11 @@ class Rule:
     example: ClassVar[str] = ""
     """A model with the fault, in ONNX's text syntax. Without a header it has opset 17."""
     near_miss: ClassVar[str] = ""
-    """A similar model, with one of the rule's operators, that the rule must leave alone."""
+    """A similar model that the rule must leave alone. By default, the example where it is fine."""
     near_miss_target: ClassVar[str] = ""
-    """By default the example's; or, if the example is its own near miss, one that accepts it."""
+    """By default the example's; or, with no `near_miss`, the newest that accepts the example."""
     near_miss_plugin: ClassVar[str] = ""
-    """The operator, where no target has it and only a user's plugin makes a rewrite needless."""
+    """By default, where no target accepts the example, its operators are named as plugins."""
     example_target: ClassVar[str] = "rtx"
     """If the rule has nothing to do there, the oldest target that needs it is taken."""
     example_options: ClassVar[Options] = {}
@@ -111,6 +111,12 @@ class Lowering(NodeRule):
     """The names of the target's limits that the rewrite gets round."""
     goes_first: ClassVar[bool] = False
     """It runs in the sweep before the other lowerings, anywhere in the graph."""
+
+    def __init_subclass__(cls) -> None:
+        """`operators` defaults to those that the limits are about."""
+        if "operators" not in vars(cls):
+            own = (limit for limit in all_limits() if limit.name in cls.limits)
+            cls.operators = frozenset(name for limit in own for name in limit.operators)
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
         broken = (limit for limit in violations(node, context.target) if limit.name in self.limits)

@@ -5,25 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, dims, is_constant, named_input, schema, subgraphs, walk
+from onnxfix.graph import Builder, Expr, dims, is_constant, named_input, schema, walk, with_inner
 from onnxfix.graph.editing.edit import remove_if_dead, unused_values
-from onnxfix.graph.traits import RANDOM
+from onnxfix.graph.traits import RANDOM, operator_set
 
 # Not in the standard, yet onnxruntime or the reference worker can run them.
-_RUNNABLE = frozenset(
-    {
-        "Affine",
-        "Crop",
-        "DynamicSlice",
-        "Erfc",
-        "ImageScaler",
-        "LayerNormalization",
-        "ParametricSoftplus",
-        "Scale",
-        "ScaledTanh",
-        "SimplifiedLayerNormalization",
-    }
-)
+_RUNNABLE = operator_set("""
+    Affine Crop DynamicSlice Erfc ImageScaler LayerNormalization ParametricSoftplus Scale ScaledTanh
+    SimplifiedLayerNormalization
+""")
 
 
 def random_nodes(model: ir.Model) -> list[ir.Node]:
@@ -64,7 +54,7 @@ def cut_out_plugins(model: ir.Model, original_names: Mapping[str, str]) -> list[
     plugins = plugin_nodes(model)
     results = {value.name for node in plugins for value in node.outputs}
     for node in list(graph):
-        read = [v for reader in (node, *_inner_nodes(node)) for v in reader.inputs]
+        read = [v for reader in with_inner(node) for v in reader.inputs]
         if not lost.isdisjoint(read):
             lost.update(node.outputs)
         elif node in plugins:
@@ -83,10 +73,6 @@ def cut_out_plugins(model: ir.Model, original_names: Mapping[str, str]) -> list[
         graph.outputs.remove(value)
     remove_if_dead(unused_values(graph))
     return [value.name or "" for value in dropped if value.name not in results]
-
-
-def _inner_nodes(node: ir.Node) -> list[ir.Node]:
-    return [inner for body in subgraphs(node) for inner in walk(body)]
 
 
 def _made_up(value: ir.Value, op: Builder) -> Expr | None:

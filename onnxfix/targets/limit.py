@@ -15,6 +15,8 @@ from onnxfix.targets.target import Target
 
 MISSING_OPERATOR = "missing-operator"
 ANY_OPERATOR = "*"
+BUILDS = "nothing but the builds that `run_on` names"
+"""The source of a limit that is written nowhere."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +25,11 @@ class Limit:
 
     name: str
     operators: Collection[str]
-    releases: str
+    releases: str = "all"
     """The releases that have it, such as `8.5-10.1, rtx`."""
     reason: str
     """Follows the release's name: `has no antialiasing`."""
-    source: str
+    source: str = "the operator's importer in onnx-tensorrt, 8.5 to 10.1"
     run_on: str = ""
     """The releases whose builder or engine showed it. For the others it was only read."""
     applies: Callable[[ir.Node], object] = lambda node: True
@@ -78,7 +80,6 @@ def _missing(name: str, op_type: str) -> Limit:
     return Limit(
         name=MISSING_OPERATOR,
         operators=(name,),
-        releases="all",
         reason=f"has no {name} operator",
         source="onnxfix.targets.operators",
         advice="Replace it in the source model, compute it outside the engine, or provide a "

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import all_values, label
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, all_values, label
 from onnxfix.runtime.cpu import Session
 from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.simulation.probes import PEAKS, SKETCH, Probes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array
 from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.settings import Settings

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxfix.graph import operator, runtime_inputs, subgraphs, walk
+from onnxfix.graph import operator, runtime_inputs, walk, with_inner
 from onnxfix.graph.io.load import load
 from onnxfix.rewrite import Context, Stage
 from onnxfix.rewrite.discovery import builtin_rules, sweep_of
@@ -83,7 +83,7 @@ class SupportGap:
         """A branch or a loop counts as a whole."""
         reached: set[ir.Node] = set(self.nodes)
         for node in self.file.model.graph:
-            whole = [node, *(inner for body in subgraphs(node) for inner in walk(body))]
+            whole = with_inner(node)
             sources = (v.producer() for part in whole for v in part.inputs if v is not None)
             if not reached.isdisjoint([*whole, *sources]):
                 reached.update(whole)

@@ -6,14 +6,14 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr
 
+from .numbers import INT64
 from .sizes import Size, iota
 
-INT32, INT64, FLOAT = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT
 Combine = Callable[[Expr, Expr], Expr]
 
 
 def remainder(x: Expr, divisor: Size) -> Expr:
-    """For integers that are not negative."""
+    """`x % divisor`, for integers that are not negative."""
     return x - x / divisor * divisor
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from onnxfix.graph import Expr
 
-from .numbers import folded
-from .sizes import INT64, Size, clamp, iota, product
+from .numbers import INT64, folded
+from .sizes import Size, clamp, iota, product
 
 Tap = tuple[Expr, Expr | None]
 """The index of a pixel along one axis, and its weight, which None makes 1."""

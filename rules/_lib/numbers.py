@@ -3,16 +3,15 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import HALVES, Expr, constant
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import HALVES, Expr, constant, stored
 
-from .arrays import INT32, INT64
-from .sizes import FLOAT
+FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
+INT8, UINT8 = ir.DataType.INT8, ir.DataType.UINT8
 
 _WIDER = {
-    **dict.fromkeys((ir.DataType.BOOL, ir.DataType.INT8, ir.DataType.UINT8), INT32),
+    **dict.fromkeys((ir.DataType.BOOL, INT8, UINT8), INT32),
     **dict.fromkeys((ir.DataType.INT16, ir.DataType.UINT16), INT32),
-    **dict.fromkeys((ir.DataType.FLOAT16, ir.DataType.BFLOAT16), FLOAT),
+    **dict.fromkeys(HALVES, FLOAT),
     ir.DataType.UINT32: INT64,
 }
 
@@ -24,12 +23,12 @@ def as_weight(x: Expr) -> Expr:
 
 
 def folded(x: Expr) -> Expr:
-    """The same, but for 16-bit floats, whose rounding would count against the rewrite."""
+    """Like `as_weight`, but leaves 16-bit floats: their rounding would count as an error."""
     return x if x.value.dtype in HALVES else as_weight(x)
 
 
 def in_float(x: Expr) -> Expr:
-    """In a type that is safe to accumulate in."""
+    """`x` in FLOAT or DOUBLE, which are safe to accumulate in."""
     return x if x.dtype == ir.DataType.DOUBLE else x.cast(FLOAT)
 
 

@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr
 
-from .arrays import INT64, Combine
+from .arrays import Combine
 from .barrier import scattered
+from .numbers import INT64
 from .sizes import Size, along, as_scalar, iota
 
 MAX_DOUBLINGS = 30  # scans and sorts hold for up to 2^30 elements along their axis

@@ -1,4 +1,4 @@
-"""Positions along an axis, written once for static and dynamic sizes."""
+"""Sizes, and positions along an axis, written once for static and dynamic sizes."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr
 
-FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+from .numbers import FLOAT, INT64
 
 _LONGEST_STORED_RANGE = 1024
 
@@ -42,7 +42,7 @@ def product(sizes: Sequence[Size]) -> Size:
 
 
 def quotient(size: Size, divisor: int) -> Size:
-    """Of a size that is not negative, rounded down."""
+    """`size // divisor`, for a size that is not negative."""
     if divisor == 1:
         return size
     return size // divisor if isinstance(size, int) else size / divisor

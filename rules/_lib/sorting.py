@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr
 
-from .arrays import INT32, INT64, remainder
+from .arrays import remainder
+from .numbers import INT32, INT64
 from .scans import MAX_DOUBLINGS, doublings, repeat
 from .sizes import Size, iota
 

@@ -13,7 +13,7 @@ from .sizes import Size, along, at_least, clamp, inside, iota, quotient
 
 
 def padding(window: Window, size: Size) -> tuple[Size, Size]:
-    """Before and after, with auto_pad worked out."""
+    """The padding before and after the axis, with auto_pad worked out."""
     if not window.same:
         return window.before, window.after
     last_start = quotient(size - 1, window.stride) * window.stride

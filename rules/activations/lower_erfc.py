@@ -15,8 +15,6 @@ class LowerErfc(Lowering):
     name = "lower-erfc"
     operators = ("Erfc",)
     example = "g (float[2,8] x) => (float[2,8] y) { y = Erfc(x) }"
-    near_miss = example
-    near_miss_plugin = "Erfc"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         return 1 - op.Erf(op.input(0))

@@ -19,7 +19,6 @@ class LowerGelu(Lowering):
         <ir_version: 9, opset_import: ["" : 20]>
         g (float[N,8] x) => (float[N,8] y) { y = Gelu(x) }
     """
-    near_miss = example
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x = op.input(0)

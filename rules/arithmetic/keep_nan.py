@@ -17,7 +17,6 @@ class KeepNan(Lowering):
 
     name = "keep-nan"
     advisory = True
-    operators = ("IsNaN",)
     limits = ("nan-dropped",)
     example = "g (float[8] x) => (bool[8] y) { r = Sqrt(x) m = Min(r, x) y = IsNaN(m) }"
     near_miss = example.replace("Min", "Add")

@@ -23,8 +23,6 @@ class LowerBitShift(Lowering):
     example = """
         g (uint8[6] x) => (uint8[6] y) <uint8 k = {3}> { y = BitShift<direction="RIGHT">(x, k) }
     """
-    near_miss = example
-    near_miss_plugin = "BitShift"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         dtype, x = op.input(0).dtype, carried(op.input(0))

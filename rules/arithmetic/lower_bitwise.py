@@ -29,8 +29,6 @@ class LowerBitwise(Lowering):
         <ir_version: 8, opset_import: ["" : 18]>
         g (int32[6] x) => (int32[6] y) <int32 mask = {255}> { y = BitwiseAnd(x, mask) }
     """
-    near_miss = example
-    near_miss_plugin = "BitwiseAnd"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         dtype, a = op.input(0).dtype, carried(op.input(0))

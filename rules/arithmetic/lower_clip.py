@@ -12,7 +12,6 @@ class LowerClip(Lowering):
     """
 
     name = "lower-clip"
-    operators = ("Clip",)
     limits = ("clip-crossed-bounds",)
     example = """
         g (float[6] x) => (float[6] y) <float a = {2}, float b = {1}> {

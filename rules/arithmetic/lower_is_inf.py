@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import in_float
+from .._lib import in_float
 
 
 class LowerIsInf(Lowering):
@@ -16,7 +16,6 @@ class LowerIsInf(Lowering):
     name = "lower-is-inf"
     operators = ("IsInf",)
     example = "g (float[6] x) => (bool[6] y) { r = Floor(x) q = Reciprocal(r) y = IsInf(q) }"
-    near_miss = example
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x = in_float(op.input(0))

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import in_float
+from .._lib import in_float
 
 
 class LowerMean(Lowering):
@@ -17,7 +17,6 @@ class LowerMean(Lowering):
     """
 
     name = "lower-mean"
-    operators = ("Mean",)
     limits = ("mean-of-halves",)
     example = "g (float16[8] a, float16[8] b, float16[8] c) => (float16[8] y) { y = Mean(a, b, c) }"
     near_miss = example.replace("float16", "float")

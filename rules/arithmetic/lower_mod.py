@@ -16,7 +16,6 @@ class LowerMod(Lowering):
     """
 
     name = "lower-mod"
-    operators = ("Mod",)
     limits = ("float-floor-mod", "mod-infinite-divisor", "integer-floor-mod")
     example = """
         g (float[2] x) => (float[2] y) <float[2] d = {0.75, inf}> { y = Mod<fmod=1>(x, d) }

@@ -19,7 +19,6 @@ class LowerPow(Lowering):
     """
 
     name = "lower-pow"
-    operators = ("Pow",)
     limits = ("pow-types", "pow-through-float")
     example = "g (int64[6] x) => (int64[6] y) <float e = {3}> { y = Pow(x, e) }"
     near_miss = "g (float[6] x) => (float[6] y) <float e = {3}> { y = Pow(x, e) }"

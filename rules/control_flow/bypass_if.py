@@ -7,7 +7,7 @@ from onnxfix.graph.operators.branches import branches, ranks_differ, result_pair
 from onnxfix.graph.traits import VIEWS
 from onnxfix.rewrite import Context, Lowering
 
-from ._inline import inline_branch
+from ._branches import inline_branch
 
 
 class BypassIf(Lowering):
@@ -19,7 +19,6 @@ class BypassIf(Lowering):
     """
 
     name = "bypass-if"
-    operators = ("If",)
     limits = ("if-ranks",)
     example = """
         g (float[4,N] x) => (float[M] y) <int64[1] one = {1}, int64[1] flat = {-1}> {

@@ -1,11 +1,11 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, scalar, walk
+from onnxfix.graph import Builder, Expr, scalar, with_inner
 from onnxfix.graph.operators.branches import branches
 from onnxfix.rewrite import Context, NodeRule, Stage
 from onnxfix.targets.limit import violations
 
-from ._inline import inline_branch
+from ._branches import inline_branch
 
 
 class FoldIf(NodeRule):
@@ -40,7 +40,7 @@ class FoldIf(NodeRule):
     def detect(self, node: ir.Node, context: Context) -> str | None:
         if scalar(node.inputs[0]) is None:
             return None
-        nodes = (node, *(inner for branch in branches(node) for inner in walk(branch)))
+        nodes = with_inner(node)
         broken = (limit for each in nodes for limit in violations(each, context.target))
         return next((f"{context.target} {limit.reason}" for limit in broken), None)
 

@@ -13,7 +13,6 @@ class LowerGuardedSqueeze(Lowering):
     """
 
     name = "lower-guarded-squeeze"
-    operators = ("If",)
     limits = ("if-squeeze",)
     example = """
         g (float[4,N] x) => (float[4] y) <int64[1] one = {1}> {

@@ -13,7 +13,6 @@ class LowerLoopCounter(Lowering):
 
     name = "lower-loop-counter"
     stage = Stage.FALLBACK  # the other rules of loops look for the counter itself
-    operators = ("Loop",)
     limits = ("loop-counter-rank",)
     example = """
         g (float[5,3] x, float[3] start) => (float[3] y) <int64 trips = {5}, bool go = {1}> {

@@ -25,7 +25,6 @@ class LowerLoopSlice(Lowering):
     """
 
     name = "lower-loop-slice"
-    operators = ("Loop",)
     limits = ("loop-varying-shape",)
     example = """
         g (float[5] x) => (float[5,1] y)

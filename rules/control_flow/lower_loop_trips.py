@@ -6,8 +6,7 @@ from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.limits.computed_sizes import NO_SIZE_FROM_LOOP
 from onnxfix.targets.limits.selection import has_origin, traced_sources
 
-from .._lib.arrays import true_positions
-from .._lib.sizes import iota
+from .._lib import iota, true_positions
 from ._loops import copy_loop, random_nodes
 
 
@@ -23,7 +22,6 @@ class LowerLoopTrips(Lowering):
     """
 
     name = "lower-loop-trips"
-    operators = ("Loop",)
     limits = ("loop-early-exit", "loop-unlimited-scan", "loop-inputs")
     example = """
         g (float[4] x) => (float[2,4] y) <int64 limit = {5}, int64 last = {1}, bool go = {1}> {

@@ -11,7 +11,6 @@ class LowerScanAxes(Lowering):
     """
 
     name = "lower-scan-axes"
-    operators = ("Scan",)
     limits = ("scan-negative-axes",)
     example = """
         g (float[4] start, float[4,3] x) => (float[4] y) {

@@ -2,8 +2,10 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, dims
 from onnxfix.graph.editing.copying import Copier
-from onnxfix.graph.operators.branches import branches, result_pairs, sizes_differ
+from onnxfix.graph.operators.branches import result_pairs, sizes_differ
 from onnxfix.rewrite import Context, Declined, Lowering
+
+from ._branches import rebuilt_if
 
 
 class PadIfBranches(Lowering):
@@ -14,7 +16,6 @@ class PadIfBranches(Lowering):
     """
 
     name = "pad-if-branches"
-    operators = ("If",)
     limits = ("if-sizes",)
     example = """
         g (float[2] a, float[4] b, bool flag) => (float[N] y) {
@@ -37,14 +38,7 @@ class PadIfBranches(Lowering):
         def padded(branch: ir.Graph) -> list[Expr]:
             return list(map(_padded, Copier(op).graph(branch, []), uneven))
 
-        then_branch, else_branch = branches(node)
-        results = op.call(
-            "If",
-            op.input(0),
-            outputs=len(node.outputs),
-            then_branch=op.subgraph([], lambda: padded(then_branch), "then"),
-            else_branch=op.subgraph([], lambda: padded(else_branch), "else"),
-        )
+        results = rebuilt_if(op, len(node.outputs), padded)
         for position, axes in enumerate(uneven):
             for axis, sizes in axes.items():
                 results[position] = results[position].slice(axis, 0, _chosen(op.input(0), *sizes))

@@ -3,17 +3,13 @@ from itertools import chain
 
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, dims, subgraphs, walk
+from onnxfix.graph import Builder, Expr, dims, with_inner
 from onnxfix.graph.editing.copying import Copier
 from onnxfix.graph.editing.order import dependents
-from onnxfix.graph.operators.branches import (
-    branches,
-    is_container,
-    ranks_differ,
-    result_pairs,
-    sizes_differ,
-)
+from onnxfix.graph.operators.branches import is_container, ranks_differ, result_pairs, sizes_differ
 from onnxfix.rewrite import Context, Declined, Lowering
+
+from ._branches import rebuilt_if
 
 MAX_NODES = 256
 _ADVICE = "make both branches agree, or export once for each value of the condition"
@@ -49,7 +45,7 @@ class SinkIntoIf(Lowering):
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> dict[ir.Value, Expr]:
         moved = _nodes_to_move(node, Builder(context.model, node))
-        inside = {node, *(inner for outer in moved for inner in _with_inner(outer))}
+        inside = {node, *(inner for outer in moved for inner in with_inner(outer))}
         leaving = [
             value
             for source in reversed([node, *moved])  # the new If goes where the last of them is
@@ -64,15 +60,7 @@ class SinkIntoIf(Lowering):
                 copier.node(later)
             return [copier.required(value) for value in leaving]
 
-        then_branch, else_branch = branches(node)
-        results = op.call(
-            "If",
-            op.input(0),
-            outputs=len(leaving),
-            then_branch=op.subgraph([], lambda: extended(then_branch), "then"),
-            else_branch=op.subgraph([], lambda: extended(else_branch), "else"),
-        )
-        return dict(zip(leaving, results, strict=True))
+        return dict(zip(leaving, rebuilt_if(op, len(leaving), extended), strict=True))
 
 
 def _nodes_to_move(node: ir.Node, scratch: Builder) -> list[ir.Node]:
@@ -94,7 +82,7 @@ def _nodes_to_move(node: ir.Node, scratch: Builder) -> list[ir.Node]:
                 if _is_uneven(value, *(side.required(value).value for side in sides)):
                     uneven.add(value)
                     waiting.update(value.consumers())
-            waiting.difference_update(_with_inner(later) if later is not node else ())
+            waiting.difference_update(with_inner(later) if later is not node else ())
             if not waiting:
                 break
     finally:
@@ -124,9 +112,5 @@ def _with_sources(needed: list[ir.Node], candidates: list[ir.Node]) -> list[ir.N
     return [node for node in candidates if node in kept]
 
 
-def _with_inner(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for graph in subgraphs(node) for inner in walk(graph))]
-
-
 def _reads(node: ir.Node) -> Iterable[ir.Value]:
-    return (value for each in _with_inner(node) for value in each.inputs if value is not None)
+    return (value for each in with_inner(node) for value in each.inputs if value is not None)

@@ -5,8 +5,7 @@ from onnxfix.graph import Builder, Expr, constant
 from onnxfix.graph.operators.windows import Window, windows
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import folded
-from .._lib.sizes import Size, along, inside, iota, product, quotient
+from .._lib import Size, along, folded, inside, iota, product, quotient
 from .._lib.windows import count
 
 
@@ -27,8 +26,6 @@ class LowerCol2Im(Lowering):
             y = Col2Im(x, image, block)
         }
     """
-    near_miss = example
-    near_miss_plugin = "Col2Im"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, image = op.input(0), op.input("image_shape")

@@ -4,8 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.graph.operators.windows import windows
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import folded
-from .._lib.sizes import product
+from .._lib import folded, product
 from .._lib.windows import Slider, count
 
 

@@ -6,7 +6,7 @@ from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets import Target
 from onnxfix.targets.capabilities import NO_UNEVEN_PADS_IN_3D_DECONVOLUTION
 
-from .._lib.sizes import Size, along, at_least, quotient
+from .._lib import Size, along, at_least, quotient
 
 _IMPLICIT = dict.fromkeys(("auto_pad", "output_shape", "output_padding", "pads"))
 
@@ -21,7 +21,6 @@ class LowerConvTranspose(Lowering):
     """
 
     name = "lower-conv-transpose"
-    operators = ("ConvTranspose",)
     limits = ("conv-transpose-crop", "conv-transpose-growth", "conv-transpose-asymmetric")
     example = """
         g (float[1,1,3,3] x) => (float[1,1,6,6] y)
@@ -53,7 +52,7 @@ def _uncropped(window: Window, size: Size) -> Size:
 
 
 def _crop(node: ir.Node, window: Window, size: Size, rank: int) -> tuple[Size, Size]:
-    """How much of the full result goes at each end. Less than nothing adds zeros."""
+    """How much of the full result goes at each end. A negative amount adds zeros."""
     from_end = window.axis - 2 - rank
     extra = (attribute(node, "output_padding") or [0] * rank)[from_end]
     if shape := attribute(node, "output_shape"):

@@ -8,9 +8,8 @@ from onnxfix.graph.operators.windows import Window, windows
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limit import MISSING_OPERATOR
 
+from .._lib import Size, along, folded, in_float, iota, product, quotient
 from .._lib.interpolation import image_numbers, interpolate, taps_round, zero_bordered
-from .._lib.numbers import folded, in_float
-from .._lib.sizes import Size, along, iota, product, quotient
 
 
 class LowerDeformConv(Lowering):
@@ -31,7 +30,6 @@ class LowerDeformConv(Lowering):
             y = DeformConv(x, w, offsets)
         }
     """
-    near_miss = example
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, offsets, axes = op.input("X"), op.input("offset"), windows(node)

@@ -5,8 +5,7 @@ from onnxfix.graph import Builder, Expr
 from onnxfix.graph.operators.windows import windows
 from onnxfix.rewrite import Context, Declined, Lowering
 
-from .._lib.numbers import folded
-from .._lib.sizes import along
+from .._lib import along, folded
 
 MAX_GROWTH = 64
 
@@ -20,7 +19,6 @@ class LowerDilatedConvTranspose(Lowering):
     """
 
     name = "lower-dilated-conv-transpose"
-    operators = ("ConvTranspose",)
     limits = ("conv-transpose-dilation",)
     example = """
         g (float[N,1,3,3] x) => (float[N,1,7,7] y) <float[1,1,2,2] w = {1, 2, 3, 4}> {

@@ -6,7 +6,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.graph.operators.windows import windows
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.sizes import along, product, quotient
+from .._lib import along, product, quotient
 from .._lib.windows import Slider, count
 
 

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.sizes import quotient
+from .._lib import quotient
 
 
 class LowerSpaceToDepth(Lowering):
@@ -14,7 +14,6 @@ class LowerSpaceToDepth(Lowering):
     """
 
     name = "lower-space-to-depth"
-    operators = ("SpaceToDepth",)
     limits = ("space-to-depth-mode",)
     example = """
         <ir_version: 10, opset_import: ["" : 28]>

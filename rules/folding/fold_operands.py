@@ -2,8 +2,7 @@ import math
 
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, constant, dims, is_constant, subgraphs
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import Builder, constant, dims, is_constant, stored, subgraphs
 from onnxfix.graph.editing.edit import remove_if_dead
 from onnxfix.rewrite import Context, NodeRule, Stage
 from onnxfix.targets.limit import violations

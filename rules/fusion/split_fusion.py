@@ -1,7 +1,6 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr
-from onnxfix.graph.traits import BASIC_ARITHMETIC
 from onnxfix.rewrite import Context, Lowering, Stage
 from onnxfix.targets.limit import violations
 from onnxfix.targets.limits.fusion import MISFUSED
@@ -20,7 +19,6 @@ class SplitFusion(Lowering):
 
     name = "split-fusion"
     stage = Stage.PROTECT
-    operators = BASIC_ARITHMETIC | {"MatMul"}
     limits = tuple(MISFUSED)
     example = """
         g (float16[4,16,32] q, float16[4,32,16] k, float16[16,4,32] v) => (float16[4,16,32] y) {

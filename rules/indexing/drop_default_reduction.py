@@ -11,7 +11,6 @@ class DropDefaultReduction(Lowering):
     """
 
     name = "drop-default-reduction"
-    operators = ("ScatterND",)
     limits = ("scatter-reduction-attribute",)
     example = """
         g (float[4] x, float[2] updates) => (float[4] y) <int64[2,1] indices = {0, 2}> {

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.sizes import iota
+from .._lib import iota
 
 
 class LowerEyeLike(Lowering):
@@ -13,7 +13,6 @@ class LowerEyeLike(Lowering):
     """
 
     name = "lower-eyelike"
-    operators = ("EyeLike",)
     limits = ("eyelike-dynamic",)
     example = "g (float[N,N] x) => (float[N,N] y) { eye = EyeLike(x) y = Add(x, eye) }"
     near_miss = example.replace("N", "3")

@@ -6,7 +6,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limit import MISSING_OPERATOR
 
-from .._lib.sizes import along, iota
+from .._lib import along, iota
 
 
 class LowerHardmax(Lowering):

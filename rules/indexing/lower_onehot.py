@@ -3,8 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, scalar
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.arrays import INT64, from_start
-from .._lib.sizes import along, iota
+from .._lib import INT64, along, from_start, iota
 
 
 class LowerOneHot(Lowering):
@@ -15,7 +14,6 @@ class LowerOneHot(Lowering):
     """
 
     name = "lower-onehot"
-    operators = ("OneHot",)
     limits = ("onehot-dynamic-depth", "onehot-as-shape")
     example = """
         g (float[80,5] x) => (float[80,K] y) <float[2] values = {0, 1}, int64 one = {1}> {

@@ -4,8 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limits.indexing import pads_by_axis
 
-from .._lib.arrays import remainder
-from .._lib.sizes import iota
+from .._lib import iota, remainder
 
 
 class LowerPad(Lowering):
@@ -16,7 +15,6 @@ class LowerPad(Lowering):
     """
 
     name = "lower-pad"
-    operators = ("Pad",)
     limits = ("pad-negative", "pad-wrap", "pad-axes")
     example = """
         <ir_version: 9, opset_import: ["" : 19]>

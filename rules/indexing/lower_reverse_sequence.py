@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.sizes import along, iota
+from .._lib import along, iota
 
 
 class LowerReverseSequence(Lowering):
@@ -14,7 +14,6 @@ class LowerReverseSequence(Lowering):
     """
 
     name = "lower-reverse-sequence"
-    operators = ("ReverseSequence",)
     limits = ("reverse-sequence-lengths",)
     example = """
         g (float[4,N,3] x, int64[N] lengths) => (float[4,N,3] y) { y = ReverseSequence(x, lengths) }

@@ -9,10 +9,8 @@ from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr, attribute, constant, producer
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.arrays import INT64, Combine, from_start
-from .._lib.numbers import extreme, widened
+from .._lib import INT64, Combine, along, extreme, from_start, iota, widened
 from .._lib.scans import scan
-from .._lib.sizes import along, iota
 from .._lib.sorting import by_value, sorted_order
 
 _MOST_MASKED_ELEMENTS = 1 << 22
@@ -44,7 +42,6 @@ class LowerScatterReduction(Lowering):
     """
 
     name = "lower-scatter-reduction"
-    operators = ("ScatterElements", "ScatterND")
     limits = ("scatter-reduction", "scatter-surplus-indices")
     example = """
         g (float[4,3] x, int64[5,1] indices, float[5,3] updates) => (float[4,3] y) {

@@ -4,8 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limit import MISSING_OPERATOR
 
-from .._lib.arrays import remainder
-from .._lib.sizes import along, at_least, iota
+from .._lib import along, at_least, iota, remainder
 
 
 class LowerTensorScatter(Lowering):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined, Lowering
 
-from .._lib.sizes import FLOAT, INT64
+from .._lib import FLOAT, INT64
 
 
 class LowerTfIdf(Lowering):

@@ -10,10 +10,8 @@ from onnxfix.targets import Target
 from onnxfix.targets.capabilities import CUMSUM_AS_LOOP
 from onnxfix.targets.limits.indexing import FLOAT_TOP_K, LOSES_INFINITIES, MAX_TOP_K
 
-from .._lib.arrays import FLOAT, INT32, INT64, filled, swap_axes, true_first
-from .._lib.numbers import widened
+from .._lib import FLOAT, INT32, INT64, filled, iota, swap_axes, true_first, widened
 from .._lib.scans import scan
-from .._lib.sizes import iota
 from .._lib.sorting import by_value, sort_positions
 
 _MOST_ROUNDS = 4
@@ -28,7 +26,6 @@ class LowerTopK(Lowering):
     """
 
     name = "lower-topk"
-    operators = ("TopK",)
     limits = ("topk-large-k", "topk-dynamic-k", "topk-integers")
     example = """
         g (float[2,6000] x) => (float[2,5000] best, int64[2,5000] y) <int64[1] k = {5000}> {

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.sizes import iota
+from .._lib import iota
 
 
 class LowerTrilu(Lowering):
@@ -14,7 +14,6 @@ class LowerTrilu(Lowering):
     """
 
     name = "lower-trilu"
-    operators = ("Trilu",)
     limits = ("trilu-operand",)
     example = "g (float[2,2,4,N] x) => (float[2,2,4,N] y) { y = Trilu<upper=0>(x) }"
     near_miss = "g (int32[2,4,N] x) => (int32[2,4,N] y) { y = Trilu<upper=0>(x) }"

@@ -12,7 +12,6 @@ class SliceAxes(Lowering):
     """
 
     name = "slice-axes"
-    operators = ("Slice",)
     limits = ("slice-default-axes",)
     example = """
         g (float[4,3] x) => (float[2,3] y) <int64[1] starts = {0}, int64[1] ends = {2}> {

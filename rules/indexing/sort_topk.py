@@ -12,7 +12,6 @@ class SortTopK(Lowering):
     """
 
     name = "sort-topk"
-    operators = ("TopK",)
     limits = ("topk-unsorted",)
     example = """
         g (float[2,8] x) => (float[2,1] y) <int64[1] k = {3}, int64[1] axes = {1}> {

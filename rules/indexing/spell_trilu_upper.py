@@ -12,7 +12,6 @@ class SpellTriluUpper(Lowering):
     """
 
     name = "spell-trilu-upper"
-    operators = ("Trilu",)
     limits = ("trilu-default",)
     example = "g (float[4,5] x) => (float[4,5] y) { y = Trilu(x) }"
     near_miss = example.replace("Trilu", "Trilu<upper=0>")

@@ -16,7 +16,6 @@ class SqueezeAxes(Lowering):
     """
 
     name = "squeeze-axes"
-    operators = ("Squeeze",)
     limits = ("squeeze-default-axes",)
     example = """
         g (float[N,1,4] x) => (float[M,4] y) {

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 from onnxfix.targets.element_types import T
 
-from .._lib.types.doubles import narrow_doubles
+from .._lib.types.doubles import doubles_to_floats
 from ._bindings import bindings, describe
 
 
@@ -27,4 +27,4 @@ class DoubleInterface(ModelRule):
                 yield Fault(f"{describe(value)} is DOUBLE, and {context.target} binds it as FLOAT")
 
     def fix(self, context: Context) -> None:
-        narrow_doubles(context.model)
+        doubles_to_floats(context.model)

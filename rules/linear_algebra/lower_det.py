@@ -4,8 +4,7 @@ from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import widened
-from .._lib.sizes import iota
+from .._lib import iota, widened
 
 MAX_SIZE = 32
 
@@ -21,8 +20,6 @@ class LowerDet(Lowering):
     name = "lower-det"
     operators = ("Det",)
     example = "g (float[N,3,3] x) => (float[N] y) { y = Det(x) }"
-    near_miss = example
-    near_miss_plugin = "Det"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x = op.input(0)

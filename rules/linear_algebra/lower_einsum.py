@@ -8,7 +8,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.graph.operators.einsum import Labels, read_equation
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.sizes import iota
+from .._lib import iota
 
 
 class LowerEinsum(Lowering):
@@ -20,7 +20,6 @@ class LowerEinsum(Lowering):
     """
 
     name = "lower-einsum"
-    operators = ("Einsum",)
     limits = (
         "einsum-upper-case",
         "einsum-ellipsis",

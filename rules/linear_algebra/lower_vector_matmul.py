@@ -12,7 +12,6 @@ class LowerVectorMatMul(Lowering):
     """
 
     name = "lower-vector-matmul"
-    operators = ("MatMul",)
     limits = ("matmul-vector",)
     example = "g (float[4] a, float[2,4,3] b) => (float[2,3] y) { y = MatMul(a, b) }"
     near_miss = "g (float[2,3,4] a, float[4] b) => (float[2,3] y) { y = MatMul(a, b) }"

@@ -14,7 +14,6 @@ class UnfuseConvOffset(Lowering):
     """
 
     name = "unfuse-conv-offset"
-    operators = ("Add", "Sub")
     limits = ("conv1d-scalar-offset",)
     example = """
         g (float[1,2,N] x) => (float[1,2,N] y) <float[2,2,1] w = {1, 2, 3, 4}, float c = {1}> {

@@ -5,8 +5,7 @@ import math
 from onnxfix.graph import Expr, attribute
 from onnxfix.rewrite import Declined
 
-from .._lib.sizes import quotient
-from ._common import FLOAT, INT64
+from .._lib import FLOAT, INT64, quotient
 
 
 def split_heads(x: Expr, heads: int) -> Expr:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array
 from onnxfix.rewrite import Declined
 
 
 def unpack(data: Array, bits: int) -> Array:
-    """Along the last axis, lowest bits first."""
+    """Splits each byte of the last axis into its codes, lowest bits first."""
     if bits not in (2, 4, 8) or data.dtype != np.uint8:
         raise Declined("only weights of 2, 4 or 8 bits in uint8 have a rewrite")
     fields = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)

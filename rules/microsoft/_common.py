@@ -1,11 +1,7 @@
 """What the lowerings of onnxruntime's operators share."""
 
-import onnx_ir as ir
-
 from onnxfix.graph import Builder
 from onnxfix.rewrite import Declined, Lowering
-
-FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 
 
 class MicrosoftLowering(Lowering):
@@ -22,8 +18,8 @@ def with_header(graph: str) -> str:
     return f'<ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]>\n{graph.strip()}'
 
 
-def known_only(op: Builder, inputs: int, *attributes: str) -> None:
-    """These operators gain inputs and attributes with no new version, so decline strangers."""
+def decline_unknown_parts(op: Builder, inputs: int, *attributes: str) -> None:
+    """These operators gain inputs and attributes without a new version."""
     node = op.node
     for position, value in enumerate(node.inputs[inputs:], inputs):
         if value is not None:

@@ -3,9 +3,10 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined
 
+from .._lib import FLOAT
 from .._lib.quantization.products import less_zero, matmul
 from ._attention import attend, split_heads
-from ._common import FLOAT, MicrosoftLowering, known_only, microsoft, with_header
+from ._common import MicrosoftLowering, decline_unknown_parts, microsoft, with_header
 
 _SETTINGS = ("num_heads", "scale", "mask_filter_value", "unidirectional", "qkv_hidden_sizes")
 
@@ -27,19 +28,17 @@ class LowerMsAttention(MicrosoftLowering):
             y = com.microsoft.Attention<num_heads=2>(x, w, b)
         }
     """)
-    near_miss = example
-    near_miss_plugin = "Attention"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         x, weight = op.input(0), op.input(1)
         if node.op_type == "QAttention":
-            known_only(op, 9, *_SETTINGS)
+            decline_unknown_parts(op, 9, *_SETTINGS)
             mask, past, bias = op.optional_input(5), op.optional_input(8), None
             operands = less_zero(x, op.optional_input(6)), less_zero(weight, op.optional_input(7))
             packed = matmul(*operands).cast(FLOAT) * (op.input(3) * op.input(4)).cast(FLOAT)
             packed = packed.cast(op.input(2).dtype)
         else:
-            known_only(op, 6, *_SETTINGS)
+            decline_unknown_parts(op, 6, *_SETTINGS)
             mask, past, bias = map(op.optional_input, (3, 4, 5))
             packed = x @ weight
         if (offset := op.optional_input(2)) is not None:

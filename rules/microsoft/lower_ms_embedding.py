@@ -3,8 +3,9 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context
 
+from .._lib import INT32
 from .._lib.quantization.grid import dequantize, grid_at
-from ._common import INT32, MicrosoftLowering, known_only, microsoft, with_header
+from ._common import MicrosoftLowering, decline_unknown_parts, microsoft, with_header
 
 _WORDS, _POSITIONS, _SEGMENTS, _GAMMA, _BETA = range(2, 7)
 
@@ -24,12 +25,10 @@ class LowerMsEmbedding(MicrosoftLowering):
             y, lengths = com.microsoft.EmbedLayerNormalization(ids, , t, t, , w, w)
         }
     """)
-    near_miss = example
-    near_miss_plugin = "EmbedLayerNormalization"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         is_quantized = node.op_type.startswith("Q")
-        known_only(op, 18 if is_quantized else 9, "epsilon", "mask_index_type")
+        decline_unknown_parts(op, 18 if is_quantized else 9, "epsilon", "mask_index_type")
 
         def weight(position: int) -> Expr:
             x = op.input(position)

@@ -31,8 +31,6 @@ class LowerMsFused(MicrosoftLowering):
             y = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(a, b)
         }
     """)
-    near_miss = example
-    near_miss_plugin = "FusedMatMul"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         if node.op_type.endswith("MatMul"):

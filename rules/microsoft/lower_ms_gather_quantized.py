@@ -1,13 +1,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, Builder, Expr, attribute
 from onnxfix.rewrite import Context
 
-from .._lib.quantization.codes import FLOAT, UINT8, packed
+from .._lib import FLOAT, UINT8
+from .._lib.quantization.codes import packed
 from ._blocks import unpack
-from ._common import MicrosoftLowering, known_only, microsoft, with_header
+from ._common import MicrosoftLowering, decline_unknown_parts, microsoft, with_header
 
 
 class LowerMsGatherQuantized(MicrosoftLowering):
@@ -25,11 +25,9 @@ class LowerMsGatherQuantized(MicrosoftLowering):
             y = com.microsoft.GatherBlockQuantized<block_size=16>(table, ids, s)
         }
     """)
-    near_miss = example
-    near_miss_plugin = "GatherBlockQuantized"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
-        known_only(op, 4, "bits", "block_size", "quantize_axis", "gather_axis")
+        decline_unknown_parts(op, 4, "bits", "block_size", "quantize_axis", "gather_axis")
         data, indices, scales, zeros = *map(op.input, range(3)), op.optional_input(3)
         bits, is_packed = attribute(node, "bits", 4), data.dtype == UINT8
         codes = unpack(data.numpy(), bits) if is_packed else data.numpy().astype(np.float32)

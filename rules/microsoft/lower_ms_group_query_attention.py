@@ -5,8 +5,9 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined
 from onnxfix.targets.limit import MISSING_OPERATOR
 
+from .._lib import INT64
 from ._attention import count, merge_heads, scores_of, split_heads
-from ._common import INT64, MicrosoftLowering, known_only, microsoft, with_header
+from ._common import MicrosoftLowering, decline_unknown_parts, microsoft, with_header
 from ._rotary import rotate
 
 _SETTINGS = (
@@ -35,11 +36,9 @@ class LowerMsGroupQueryAttention(MicrosoftLowering):
                 q, k, v, pk, pv, last, n)
         }
     """)
-    near_miss = example
-    near_miss_plugin = "GroupQueryAttention"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
-        known_only(op, 12, *_SETTINGS)
+        decline_unknown_parts(op, 12, *_SETTINGS)
         heads, kv_heads = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
         if not (heads and kv_heads and attribute(node, "causal", 1)):
             raise Declined("it is not causal, or does not give its numbers of heads")

@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Declined
 
-from .._lib.numbers import in_float
+from .._lib import in_float
 from ._common import MicrosoftLowering, microsoft, with_header
 
 _LARGEST = 16
@@ -22,8 +22,6 @@ class LowerMsInverse(MicrosoftLowering):
     name = "lower-ms-inverse"
     operators = microsoft("Inverse")
     example = with_header("g (float[3,3] x) => (float[3,3] y) { y = com.microsoft.Inverse(x) }")
-    near_miss = example
-    near_miss_plugin = "Inverse"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x = op.input(0)

@@ -3,16 +3,16 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined
 from onnxfix.targets import Target
 from onnxfix.targets.capabilities import NO_INT4, NO_INT4_INTO_FLOAT
 from onnxfix.targets.limit import MISSING_OPERATOR
 
+from .._lib import FLOAT
 from .._lib.quantization.codes import packed
 from ._blocks import unpack
-from ._common import FLOAT, MicrosoftLowering, known_only, microsoft, with_header
+from ._common import MicrosoftLowering, decline_unknown_parts, microsoft, with_header
 
 _FIRST_BLOCKED_OPSET = 21
 
@@ -35,11 +35,9 @@ class LowerMsMatMulNBits(MicrosoftLowering):
             y = com.microsoft.MatMulNBits<K=16, N=1, bits=4, block_size=16>(x, w, s)
         }
     """)
-    near_miss = example
-    near_miss_plugin = "MatMulNBits"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
-        known_only(op, 6, "K", "N", "bits", "block_size", "accuracy_level")
+        decline_unknown_parts(op, 6, "K", "N", "bits", "block_size", "accuracy_level")
         y, bias = op.input(0) @ _weight(op, context.target), op.optional_input(5)
         return y if bias is None else y + bias
 

@@ -6,7 +6,7 @@ from onnxfix.targets.limit import MISSING_OPERATOR
 from onnxfix.targets.releases import NEWEST_RTX
 
 from ._attention import attend, split_heads
-from ._common import MicrosoftLowering, known_only, microsoft, with_header
+from ._common import MicrosoftLowering, decline_unknown_parts, microsoft, with_header
 
 
 class LowerMsMultiHeadAttention(MicrosoftLowering):
@@ -29,7 +29,7 @@ class LowerMsMultiHeadAttention(MicrosoftLowering):
     near_miss_target = NEWEST_RTX
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
-        known_only(op, 8, "num_heads", "scale", "mask_filter_value", "unidirectional")
+        decline_unknown_parts(op, 8, "num_heads", "scale", "mask_filter_value", "unidirectional")
         if op.optional_input(2) is None:
             raise Declined("its inputs are packed, which only onnxruntime's GPU kernels take")
         if not (heads := attribute(node, "num_heads")):

@@ -4,8 +4,8 @@ from onnxfix.graph import Builder, Expr, attribute, is_used
 from onnxfix.rewrite import Context
 from onnxfix.targets.limit import MISSING_OPERATOR
 
-from .._lib.numbers import in_float
-from ._common import FLOAT, MicrosoftLowering, known_only, microsoft, with_header
+from .._lib import FLOAT, in_float
+from ._common import MicrosoftLowering, decline_unknown_parts, microsoft, with_header
 
 
 class LowerMsNorm(MicrosoftLowering):
@@ -35,7 +35,7 @@ class LowerMsNorm(MicrosoftLowering):
             axes = range(axis if axis < 0 else axis - x.rank, 0)
             return [*_rms_norm(x, op.input(1), list(axes), attribute(node, "epsilon", 1e-5))]
         is_rms = node.op_type == "SkipSimplifiedLayerNormalization"
-        known_only(op, 4 if is_rms else 5, "epsilon")
+        decline_unknown_parts(op, 4 if is_rms else 5, "epsilon")
         total, scale = op.input(0) + op.input(1), op.input(2)
         if (bias := op.optional_input(3 if is_rms else 4)) is not None:
             total = total + bias

@@ -5,11 +5,11 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, attributes
 from onnxfix.rewrite import Context
 
-from .._lib.numbers import as_weight
+from .._lib import FLOAT, INT32, as_weight
 from .._lib.quantization.codes import codes_of
 from .._lib.quantization.grid import Grid, centered, dequantize, grid_at, quantize, quantize_steps
 from .._lib.quantization.lowering import QuantizedLowering
-from ._common import FLOAT, INT32, microsoft, with_header
+from ._common import microsoft, with_header
 
 _FIRST_OPSET_WITH_PLAIN_SOFTMAX = 13
 Quantized = tuple[Expr, Grid]
@@ -36,8 +36,6 @@ class LowerMsQLinear(QuantizedLowering):
             y = DequantizeLinear(r, t, z)
         }
     """)
-    near_miss = example
-    near_miss_plugin = "QLinearSigmoid"
 
     def keeps_speed(self, node: ir.Node, context: Context) -> bool:
         inputs, result = _operands(Builder(context.model, node))

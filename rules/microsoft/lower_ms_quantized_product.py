@@ -3,12 +3,12 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context
 
-from .._lib.numbers import as_weight
+from .._lib import FLOAT, as_weight
 from .._lib.quantization.dynamic import quantize_dynamically
 from .._lib.quantization.grid import Grid, dequantize, grid_at, quantize, quantize_steps
 from .._lib.quantization.lowering import QuantizedLowering
 from .._lib.quantization.products import Operand, less_zero, matmul, per_channel
-from ._common import FLOAT, microsoft, with_header
+from ._common import microsoft, with_header
 
 
 class LowerMsQuantizedProduct(QuantizedLowering):
@@ -26,8 +26,6 @@ class LowerMsQuantizedProduct(QuantizedLowering):
             y = com.microsoft.DynamicQuantizeMatMul(x, w, s)
         }
     """)
-    near_miss = example
-    near_miss_plugin = "DynamicQuantizeMatMul"
 
     def keeps_speed(self, node: ir.Node, context: Context) -> bool:
         if node.op_type != "QGemm":

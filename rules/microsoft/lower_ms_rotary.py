@@ -6,7 +6,7 @@ from onnxfix.targets.limit import MISSING_OPERATOR
 from onnxfix.targets.releases import NEWEST_RTX
 
 from ._attention import count, merge_heads, split_heads
-from ._common import MicrosoftLowering, known_only, microsoft, with_header
+from ._common import MicrosoftLowering, decline_unknown_parts, microsoft, with_header
 from ._rotary import rotate
 
 
@@ -32,7 +32,7 @@ class LowerMsRotary(MicrosoftLowering):
     near_miss_target = NEWEST_RTX
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
-        known_only(op, 4, "num_heads", "rotary_embedding_dim", "interleaved", "scale")
+        decline_unknown_parts(op, 4, "num_heads", "rotary_embedding_dim", "interleaved", "scale")
         if attribute(node, "scale", 1) != 1:
             raise Declined("onnxruntime's CPU kernel ignores its scale")
         x, positions, cosines, sines = map(op.input, range(4))

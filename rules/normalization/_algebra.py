@@ -18,8 +18,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, constant, dims, is_constant, parameter, producer, scalar
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, attribute, constant, dims, is_constant, parameter, producer, scalar
 from onnxfix.graph.analysis.squares import is_root, squared_operand, without_casts
 from onnxfix.graph.dimensions import equal, sizes_of
 from onnxfix.graph.traits import MEANS, VIEWS

@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, dims
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, Builder, Expr, dims
 from onnxfix.graph.io.stamp import recorded_precision
 from onnxfix.rewrite import Context, Declined
 
@@ -69,7 +68,7 @@ def _is_trailing(axes: tuple[int, ...]) -> bool:
 
 
 def _spans_batch(norm: Norm) -> bool:
-    """Batch statistics: moving every other axis past the batch would cost more than it gains."""
+    """Whether it normalises over the batch. Transposing for that would cost more than it gains."""
     shape = dims(norm.x)
     if shape is None or norm.axes == tuple(range(-len(shape), 0)):
         return False
@@ -77,7 +76,7 @@ def _spans_batch(norm: Norm) -> bool:
 
 
 def _feeds_dynamic_quantization(norm: Norm) -> bool:
-    """It turns a change in the last bit into a step, so there the norm must stay as it is."""
+    """Quantisation turns a change in the last bit into a step, so a norm before it must stay."""
     readers = (use.node.op_type for use in norm.result.uses())
     # ReduceMin is what is left of it once it is lowered.
     return any(name.startswith("DynamicQuantize") or name == "ReduceMin" for name in readers)

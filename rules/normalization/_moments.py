@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
 
-from .._lib.numbers import in_float
+from .._lib import in_float
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Moments:
 
     @classmethod
     def of(cls, x: Expr, axes: Iterable[int]) -> "Moments":
-        """In two passes: the mean of squares less the squared mean cancels badly."""
+        """Takes two passes, because the mean of squares less the squared mean cancels badly."""
         op, x, axes = x.op, in_float(x), list(axes)
         mean = op.ReduceMean(x, axes=axes)
         centred = x - mean

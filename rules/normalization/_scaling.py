@@ -22,8 +22,8 @@ from onnxfix.graph.analysis.squares import (
 from onnxfix.graph.traits import MEANS
 from onnxfix.rewrite import Declined
 
+from .._lib import FLOAT
 from .._lib.shapes import same_shape
-from .._lib.sizes import FLOAT
 
 SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL2", "GlobalLpPool")
 SUMS_AND_MEANS = MEANS.union(SUMS)
@@ -77,7 +77,7 @@ class _Scaled:
         self.part, self.degree = self.damped(small * small), 2
 
     def follow(self, node: ir.Node, value: ir.Value) -> None:
-        """Do to the part what `node` does to `value`."""
+        """Apply `node` to the scaled tensor that stands for `value`."""
         op = self.op
         if node.op_type in SUMS_AND_MEANS:
             common = op.ReduceMax(self.spread_unit(), axes=_axes(node))
@@ -141,7 +141,7 @@ class _Scaled:
         return self.damped(small * small)
 
     def in_units(self, number: np.ndarray | np.float32) -> Expr:
-        """In two factors, because FP16 holds neither an epsilon nor the square of the unit."""
+        """Scales in two steps, because FP16 holds neither an epsilon nor the unit's square."""
         if not number.any():
             return self.op.constant(number)
         ratio = self.op.constant(self.least_unit, FLOAT) / self.unit
@@ -161,7 +161,7 @@ class _Scaled:
         return self.part * self.unit if self.degree == 1 else self.part / self.unit
 
     def applied(self, root: ir.Value, base: ir.Value) -> dict[ir.Value, Expr]:
-        """Where `base` meets its root the unit cancels, so the root need not fit FP16."""
+        """`base` divided by its root. The unit cancels, so the root need not fit FP16."""
         results = {}
         casts = (node.outputs[0] for node in root.consumers() if node.op_type == "Cast")
         for reader, position in (use for value in (root, *casts) for use in value.uses()):
@@ -210,7 +210,7 @@ def _only_bounds_below(clip: ir.Node) -> bool:
 
 
 def _least_unit(chain: Sequence[ir.Node]) -> float:
-    """No smaller than any guard, so that each is at most 1 in units."""
+    """The smallest unit to allow: every epsilon, divided by it, is at most 1."""
     least, degree = _SMALLEST_UNIT, 2
     for node in chain:
         if node.op_type in (*_GUARDS, "Sub"):
@@ -220,7 +220,7 @@ def _least_unit(chain: Sequence[ir.Node]) -> float:
 
 
 def _axes(reduction: ir.Node) -> list[int] | None:
-    """None stands for all."""
+    """The axes that a node reduces. None stands for all."""
     if reduction.op_type.startswith("Global"):
         if not _rank(reduction):
             raise Declined("its rank is unknown")

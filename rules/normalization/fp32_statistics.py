@@ -1,7 +1,6 @@
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, producer
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import Builder, Expr, producer, stored
 from onnxfix.graph.analysis.squares import SQUARE_REDUCTIONS, base_of_square, square_to_root
 from onnxfix.graph.traits import MEANS
 from onnxfix.rewrite import Context, NodeRule, Replacement, Stage
@@ -12,10 +11,9 @@ _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 class Fp32Statistics(NodeRule):
     """Keep a variance, RMS or L2 norm in FP32, from the square through the root.
 
-    In an FP16 graph the square overflows from 256 up and vanishes below 0.0002. Casting round
-    Pow and ReduceMean alone is not enough, because their mean overflows on the way back, so one
-    region runs through the root, after which the value fits again. Timed on its own on a busy
-    GPU, the norm then takes about 1.8 times as long.
+    In an FP16 graph the square overflows from 256 up and vanishes below 0.0002. Casting round Pow
+    and ReduceMean alone is not enough, because their mean overflows on the way back, so one region
+    runs through the root, after which the value fits again. The norm is then slower.
     """
 
     name = "fp32-statistics"

@@ -10,18 +10,18 @@ from ._fuse import fused, is_better_left
 class FuseLayerNorm(NodeRule):
     """Fuse a decomposed LayerNorm into LayerNormalization.
 
-    Spelled out, the variance squares the activations, which overflows FP16 from 256 up and
-    gives zeros, with no NaN to warn of it. TensorRT runs the operator as an INormalizationLayer
-    with FP32 statistics. Raising the opset alone fuses nothing.
+    Spelled out, the variance squares the activations, which overflows FP16 from 256 up and gives
+    zeros, with no NaN to warn of it. TensorRT runs the operator as an INormalizationLayer with FP32
+    statistics. Raising the opset alone fuses nothing.
 
     The match is algebraic, so it covers torch's, Keras's and hand-written forms, with or without
-    scale and bias. Other axes than the last, as in NAFNet, are transposed there and back.
-    Between convolutions that slows an engine (by about 70%, timed on a busy GPU), so --precision
-    leaves such a norm spelled out, with FP32 statistics. TensorRT 8.5 has no such layer: there
-    the norm stays, and scale-norm or fp32-statistics protects it.
+    scale and bias. Other axes than the last, as in NAFNet, are transposed there and back. Between
+    convolutions that slows an engine, so --precision leaves such a norm spelled out, with FP32
+    statistics. TensorRT 8.5 has no such layer: there the norm stays, and scale-norm or
+    fp32-statistics protects it.
 
-    Statistics over the batch stay too. So does a norm that feeds dynamic quantisation, which
-    would turn a change in its last bit into a whole step.
+    Statistics over the batch stay too. So does a norm that feeds dynamic quantisation, which would
+    turn a change in its last bit into a whole step.
     """
 
     name = "fuse-layer-norm"

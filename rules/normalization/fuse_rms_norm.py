@@ -10,11 +10,10 @@ from ._fuse import faces_weak_typing, fused, is_better_left
 class FuseRmsNorm(NodeRule):
     """Fuse a decomposed RMSNorm into RMSNormalization.
 
-    Both torch exporters leave RMSNorm spelled out, and its square overflows FP16 from 256 up.
-    In a strongly typed build the operator keeps its statistics in FP32. It needs opset 23 and
-    TensorRT 11 or RTX, or 10.15 with --precision; otherwise scale-norm and fp32-statistics protect
-    the norm. Timed on its own in FP16 on a busy GPU, the operator takes about 1.4 times as long; in
-    flan-t5 it is as fast as FP32 statistics.
+    Both torch exporters leave RMSNorm spelled out, and its square overflows FP16 from 256 up. In a
+    strongly typed build the operator keeps its statistics in FP32. It needs opset 23 and TensorRT
+    11 or RTX, or 10.15 with --precision; otherwise scale-norm and fp32-statistics protect the norm.
+    It is slower than the spelled-out FP16 form, and no slower than FP32 statistics.
     """
 
     name = "fuse-rms-norm"

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering, Replacement
 
-from .._lib.sizes import along
+from .._lib import along
 from ._moments import Moments
 
 
@@ -16,7 +16,6 @@ class LowerBatchNormTraining(Lowering):
     """
 
     name = "lower-batch-norm-training"
-    operators = ("BatchNormalization",)
     limits = ("batch-norm-training",)
     example = """
         g (float[N,2,5] x) => (float[N,2,5] y)

@@ -4,7 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.graph.operators.windows import Window
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import in_float
+from .._lib import in_float
 from .._lib.windows import Slider
 
 
@@ -16,7 +16,6 @@ class LowerLrn(Lowering):
     """
 
     name = "lower-lrn"
-    operators = ("LRN",)
     limits = ("lrn-settings",)
     example = "g (float[N,20,3,3] x) => (float[N,20,3,3] y) { y = LRN<size=17, alpha=0.5>(x) }"
     near_miss = example.replace("17", "5")

@@ -20,7 +20,6 @@ class LowerRmsNorm(Lowering):
             y = RMSNormalization(x, scale)
         }
     """
-    near_miss = example
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         return rms_normalized(node, op)

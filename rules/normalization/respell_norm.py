@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, NodeRule, Replacement, Stage
 
-from .._lib.numbers import in_float
+from .._lib import in_float
 from ._algebra import Norm, find_norm
 from ._fuse import faces_weak_typing
 from ._moments import Moments, rms_normalized

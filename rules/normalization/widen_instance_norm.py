@@ -3,8 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import as_weight
-from .._lib.sizes import FLOAT
+from .._lib import FLOAT, as_weight
 
 
 class WidenInstanceNorm(Lowering):
@@ -15,7 +14,6 @@ class WidenInstanceNorm(Lowering):
     """
 
     name = "widen-instance-norm"
-    operators = ("InstanceNormalization",)
     limits = ("instance-norm-type",)
     example = """
         g (float16[1,2,4,4] x) => (float16[1,2,4,4] y)

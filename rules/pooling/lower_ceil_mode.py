@@ -2,7 +2,6 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, attribute
 from onnxfix.graph.operators.windows import windows
-from onnxfix.graph.traits import POOLS
 from onnxfix.rewrite import Context, Lowering, Replacement
 
 
@@ -15,7 +14,6 @@ class LowerCeilMode(Lowering):
     """
 
     name = "lower-ceil-mode"
-    operators = POOLS
     limits = ("pool-ceil-mode",)
     example = """
         g (float[1,2,5,5] x) => (float[1,2,H,W] y) {

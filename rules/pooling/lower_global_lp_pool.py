@@ -11,7 +11,6 @@ class LowerGlobalLpPool(Lowering):
     """
 
     name = "lower-global-lp-pool"
-    operators = ("GlobalLpPool",)
     limits = ("global-pool-sign",)
     example = "g (float[1,2,4,4] x) => (float[1,2,1,1] y) { y = GlobalLpPool<p=1>(x) }"
     near_miss = example.replace("p=1", "p=2")

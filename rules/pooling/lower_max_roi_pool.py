@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined, Lowering
 
-from .._lib.sizes import FLOAT, INT64, Size, iota
+from .._lib import FLOAT, INT64, Size, iota
 
 MAX_ELEMENTS = 1 << 29
 
@@ -26,8 +26,6 @@ class LowerMaxRoiPool(Lowering):
             y = MaxRoiPool<pooled_shape=[2,2]>(x, regions)
         }
     """
-    near_miss = example
-    near_miss_plugin = "MaxRoiPool"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, regions = op.input(0), op.input(1).cast(FLOAT)

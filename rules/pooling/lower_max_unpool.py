@@ -4,8 +4,7 @@ from onnxfix.graph import Builder, Expr, constant
 from onnxfix.graph.operators.windows import windows
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import in_float
-from .._lib.sizes import Size, product
+from .._lib import Size, in_float, product
 
 
 class LowerMaxUnpool(Lowering):
@@ -24,8 +23,6 @@ class LowerMaxUnpool(Lowering):
             y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(pooled, indices)
         }
     """
-    near_miss = example
-    near_miss_plugin = "MaxUnpool"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, sizes = op.input(0), _output_sizes(node, op)

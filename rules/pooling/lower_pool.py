@@ -3,11 +3,9 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, is_used
 from onnxfix.graph.operators.windows import windows
-from onnxfix.graph.traits import POOLS
 from onnxfix.rewrite import Context, Lowering, Replacement
 
-from .._lib.numbers import folded, in_float
-from .._lib.sizes import INT64, along, iota, product
+from .._lib import INT64, along, folded, in_float, iota, product
 from .._lib.windows import Slider
 
 _NOWHERE = np.iinfo(np.int32).max
@@ -23,7 +21,6 @@ class LowerPool(Lowering):
     """
 
     name = "lower-pool"
-    operators = POOLS
     limits = ("pool-dilation", "pool-indices", "pool-power", "pool-rank", "pool-window")
     example = """
         g (float[N,2,7,7] x) => (float[N,2,5,5] y) {
@@ -61,7 +58,7 @@ def _pooled(node: ir.Node, x: Expr, sliders: list[Slider]) -> Expr:
 
 
 def _maxima_and_places(x: Expr, sliders: list[Slider]) -> tuple[Expr, Expr]:
-    """A place counts from the start of its channel. ArgMax would leave ties to TensorRT."""
+    """The maxima, and their positions within the channel. ArgMax might break ties otherwise."""
     op, sizes = x.op, x.sizes()[2:]
     places = iota(op, product(sizes)).cast(ir.DataType.INT32).reshape(1, 1, *sizes)
     for slider in sliders:

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering, Stage
 
-from .._lib.sizes import shaped_like
+from .._lib import shaped_like
 
 
 class IsolateInt8(Lowering):
@@ -18,7 +18,6 @@ class IsolateInt8(Lowering):
 
     name = "isolate-int8"
     stage = Stage.PROTECT
-    operators = ("QuantizeLinear", "DequantizeLinear")
     limits = ("int8-edge",)
     example = """
         g (float[4,6] x) => (int32[4,6] y) <float s = {0.5}, int8 z = {0}> {

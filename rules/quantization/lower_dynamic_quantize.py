@@ -3,7 +3,8 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context
 
-from .._lib.quantization.codes import UINT8, Codes
+from .._lib import UINT8
+from .._lib.quantization.codes import Codes
 from .._lib.quantization.dynamic import quantize_dynamically
 from .._lib.quantization.lowering import QuantizedLowering
 
@@ -21,8 +22,6 @@ class LowerDynamicQuantize(QuantizedLowering):
     example = """
         g (float[2,8] x) => (uint8[2,8] q, float s, uint8 z) { q, s, z = DynamicQuantizeLinear(x) }
     """
-    near_miss = example
-    near_miss_plugin = "DynamicQuantizeLinear"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         codes, scale, zero = quantize_dynamically(op.input(0))

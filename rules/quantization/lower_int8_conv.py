@@ -15,7 +15,6 @@ class LowerInt8Conv(QuantizedLowering):
     """
 
     name = "lower-int8-conv"
-    operators = ("Conv", "ConvTranspose")
     limits = ("int8-convolution",)
     example = """
         g (float[1,1,4,4] x) => (float[1,2,3,3] y)

@@ -5,7 +5,8 @@ from onnxfix.rewrite import Context, Declined
 from onnxfix.targets.limit import MISSING_OPERATOR, violations
 from onnxfix.targets.limits.quantization import QDQ_LIMITS, quantized_type
 
-from .._lib.quantization.codes import FLOAT, INT32, is_selected
+from .._lib import FLOAT, INT32
+from .._lib.quantization.codes import is_selected
 from .._lib.quantization.grid import Grid, dequantize, int8_weight, quantize, quantize_steps
 from .._lib.quantization.lowering import QuantizedLowering
 

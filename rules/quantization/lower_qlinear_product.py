@@ -4,8 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute, attributes
 from onnxfix.rewrite import Context
 from onnxfix.targets.capabilities import NO_INT8_CONVOLUTION
 
-from .._lib.numbers import as_weight
-from .._lib.quantization.codes import FLOAT
+from .._lib import FLOAT, as_weight
 from .._lib.quantization.grid import Grid, dequantize, grid_at, quantize, quantize_steps
 from .._lib.quantization.lowering import QuantizedLowering
 from .._lib.quantization.products import conv, less_zero, matmul, per_channel
@@ -29,8 +28,6 @@ class LowerQLinearProduct(QuantizedLowering):
             y = QLinearMatMul(a, s, z, b, s, z, t, z)
         }
     """
-    near_miss = example
-    near_miss_plugin = "QLinearMatMul"
 
     def keeps_speed(self, node: ir.Node, context: Context) -> bool:
         if node.op_type == "QLinearConv" and context.target.includes(NO_INT8_CONVOLUTION):

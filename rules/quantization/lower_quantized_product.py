@@ -24,8 +24,6 @@ class LowerQuantizedProduct(QuantizedLowering):
             y = MatMulInteger(a, b, z)
         }
     """
-    near_miss = example
-    near_miss_plugin = "MatMulInteger"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, w = op.input(0), op.input(1)

@@ -22,8 +22,6 @@ class LowerAffineGrid(Lowering):
             y = AffineGrid(theta, size)
         }
     """
-    near_miss = example
-    near_miss_plugin = "AffineGrid"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         theta, size = op.input("theta"), op.input("size")

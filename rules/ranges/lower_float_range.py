@@ -4,7 +4,7 @@ from onnxfix.graph import HALVES, Builder, Expr, scalar
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limits.ranges import counted_to
 
-from .._lib.sizes import FLOAT
+from .._lib import FLOAT
 
 
 class LowerFloatRange(Lowering):
@@ -16,7 +16,6 @@ class LowerFloatRange(Lowering):
     """
 
     name = "lower-float-range"
-    operators = ("Range",)
     limits = ("float-range-of-size", "range-of-halves")
     example = """
         g (float[N] x) => (float[K] y) <float zero = {0}, float one = {1}, int64 axis = {1}> {

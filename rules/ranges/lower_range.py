@@ -15,7 +15,6 @@ class LowerRange(Lowering):
     """
 
     name = "lower-range"
-    operators = ("Range",)
     limits = ("range-of-data",)
     example = """
         g (float start) => (float[N] y) <float limit = {5}, float delta = {0.5}> {

@@ -8,8 +8,7 @@ from onnxfix.graph import Builder, Expr, is_used
 from onnxfix.graph.analysis.bounds import bounds
 from onnxfix.rewrite import Declined
 
-from .._lib.numbers import folded, in_float
-from .._lib.sizes import INT64, iota
+from .._lib import INT64, folded, in_float, iota
 
 _OPERATORS = "Elu HardSigmoid LeakyRelu Relu Sigmoid Softplus Softsign Tanh ThresholdedRelu"
 

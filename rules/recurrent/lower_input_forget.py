@@ -4,7 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.graph.operators.recurrence import activations
 from onnxfix.rewrite import Context, Declined, Lowering, Replacement
 
-from .._lib.numbers import folded
+from .._lib import folded
 
 # For each input that holds gates, how many. They come in the order input, output, forget, cell.
 _GATES = {1: 4, 2: 4, 3: 8, 7: 3}
@@ -19,7 +19,6 @@ class LowerInputForget(Lowering):
     """
 
     name = "lower-input-forget"
-    operators = ("LSTM",)
     limits = ("lstm-input-forget",)
     example = """
         g (float[5,N,1] x) => (float[5,1,N,1] y)

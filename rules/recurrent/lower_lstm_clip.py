@@ -6,8 +6,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.graph.operators.recurrence import activation_functions
 from onnxfix.rewrite import Context, Declined, Lowering, Replacement
 
-from .._lib.numbers import folded, in_float
-from .._lib.sizes import clamp
+from .._lib import clamp, folded, in_float
 from ._steps import activation, given, part, scanned
 
 
@@ -20,7 +19,6 @@ class LowerLstmClip(Lowering):
     """
 
     name = "lower-lstm-clip"
-    operators = ("LSTM",)
     limits = ("lstm-clip",)
     example = """
         g (float[5,N,1] x) => (float[5,1,N,1] y)

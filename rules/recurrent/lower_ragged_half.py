@@ -1,10 +1,9 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder
-from onnxfix.graph.traits import RECURRENT
 from onnxfix.rewrite import Context, Lowering, Replacement
 
-from .._lib.numbers import folded, in_float
+from .._lib import folded, in_float
 
 
 class LowerRaggedHalf(Lowering):
@@ -15,7 +14,6 @@ class LowerRaggedHalf(Lowering):
     """
 
     name = "lower-ragged-half"
-    operators = RECURRENT
     limits = ("recurrent-ragged-half",)
     example = """
         g (float16[5,2,3] x, float16[1,1,3] w, float16[1,1,1] r) => (float16[5,1,2,1] y)

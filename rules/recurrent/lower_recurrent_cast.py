@@ -1,10 +1,9 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder
-from onnxfix.graph.traits import RECURRENT
 from onnxfix.rewrite import Context, Lowering, Replacement
 
-from .._lib.sizes import iota
+from .._lib import iota
 
 
 class LowerRecurrentCast(Lowering):
@@ -15,7 +14,6 @@ class LowerRecurrentCast(Lowering):
     """
 
     name = "lower-recurrent-cast"
-    operators = RECURRENT
     limits = ("recurrent-after-cast",)
     example = """
         g (float16[5,N,2] x) => (float[5,1,N,1] y)

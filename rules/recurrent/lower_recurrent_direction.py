@@ -4,10 +4,9 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute, attributes, is_used
 from onnxfix.graph.operators.recurrence import activations
-from onnxfix.graph.traits import RECURRENT
 from onnxfix.rewrite import Context, Declined, Lowering, Replacement
 
-from .._lib.numbers import folded
+from .._lib import folded
 from ._steps import reversal
 
 _SHARED_INPUTS = (0, 4)  # X and sequence_lens; the others have an entry for each direction
@@ -22,7 +21,6 @@ class LowerRecurrentDirection(Lowering):
     """
 
     name = "lower-recurrent-direction"
-    operators = RECURRENT
     limits = ("recurrent-mixed-activations", "lstm-clip")
     example = """
         g (float[5,N,2] x) => (float[5,2,N,1] y)

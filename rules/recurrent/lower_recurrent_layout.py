@@ -1,7 +1,6 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder
-from onnxfix.graph.traits import RECURRENT
 from onnxfix.rewrite import Context, Lowering, Replacement
 
 _BATCH_FIRST_INPUTS = (0, 5, 6)  # X, initial_h and initial_c
@@ -16,7 +15,6 @@ class LowerRecurrentLayout(Lowering):
     """
 
     name = "lower-recurrent-layout"
-    operators = RECURRENT
     limits = ("recurrent-layout",)
     example = """
         g (float[N,5,2] x) => (float[N,5,1,1] y)

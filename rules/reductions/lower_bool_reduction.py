@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.arrays import INT32
+from .._lib import INT32
 
 
 class LowerBoolReduction(Lowering):
@@ -13,7 +13,6 @@ class LowerBoolReduction(Lowering):
     """
 
     name = "lower-bool-reduction"
-    operators = ("ReduceMax", "ReduceMin")
     limits = ("reduce-bool",)
     example = """
         <ir_version: 9, opset_import: ["" : 20]>

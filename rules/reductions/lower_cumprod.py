@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import widened
+from .._lib import widened
 from .._lib.scans import scan
 
 
@@ -22,8 +22,6 @@ class LowerCumProd(Lowering):
     example = """
         <ir_version: 13, opset_import: ["" : 26]>
         g (float[2,6] x) => (float[2,6] y) <int64 axis = {1}> { y = CumProd(x, axis) }"""
-    near_miss = example
-    near_miss_plugin = "CumProd"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         original = op.input(0)

@@ -3,7 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import widened
+from .._lib import widened
 
 
 class LowerLogSoftmax(Lowering):
@@ -15,7 +15,6 @@ class LowerLogSoftmax(Lowering):
     """
 
     name = "lower-logsoftmax"
-    operators = ("LogSoftmax",)
     limits = ("logsoftmax-underflow",)
     example = """
         g (float[2,8] x) => (float[2,8] y) <float gain = {100}> {

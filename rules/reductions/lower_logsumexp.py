@@ -7,8 +7,7 @@ from onnxfix.graph import Builder, Expr, attribute, parameter
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limits.reductions import may_sum_past_fp16
 
-from .._lib.arrays import FLOAT
-from .._lib.numbers import widened
+from .._lib import FLOAT, widened
 
 _DAMPING = 256
 
@@ -22,10 +21,8 @@ class LowerLogSumExp(Lowering):
     """
 
     name = "lower-logsumexp"
-    operators = ("ReduceLogSumExp",)
     limits = ("logsumexp-overflow",)
     example = "g (float[2,8] x) => (float[2,1] y) { y = ReduceLogSumExp<axes=[1]>(x) }"
-    near_miss = example
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         original = op.input(0)

@@ -1,10 +1,9 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr
-from onnxfix.graph.traits import REDUCTIONS
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.arrays import FLOAT
+from .._lib import FLOAT
 
 
 class LowerTrivialReduction(Lowering):
@@ -16,7 +15,6 @@ class LowerTrivialReduction(Lowering):
     """
 
     name = "lower-trivial-reduction"
-    operators = REDUCTIONS
     limits = ("reduce-nothing", "reduce-scalar")
     example = """
         <ir_version: 8, opset_import: ["" : 18]>

@@ -11,7 +11,6 @@ class LowerVectorSoftmax(Lowering):
     """
 
     name = "lower-vector-softmax"
-    operators = ("ArgMax", "ArgMin", "Softmax")
     limits = ("softmax-vector", "search-vector")
     example = "g (float[8] x) => (float[8] y) { y = Softmax(x) }"
     near_miss = "g (float[1,8] x) => (float[1,8] y) { y = Softmax(x) }"

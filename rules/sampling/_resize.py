@@ -15,8 +15,7 @@ from onnxfix.graph.operators.resizing import (
 )
 from onnxfix.rewrite import Declined
 
-from .._lib.numbers import folded
-from .._lib.sizes import FLOAT, INT64, Size, iota, real
+from .._lib import FLOAT, INT64, Size, folded, iota, real
 
 
 @dataclass(frozen=True)

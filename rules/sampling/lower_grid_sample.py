@@ -3,6 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
+from .._lib import Size, clamp, in_float, product, real
 from .._lib.interpolation import (
     Tap,
     image_numbers,
@@ -11,8 +12,6 @@ from .._lib.interpolation import (
     taps_round,
     zero_bordered,
 )
-from .._lib.numbers import in_float
-from .._lib.sizes import Size, clamp, product, real
 
 
 class LowerGridSample(Lowering):
@@ -24,7 +23,6 @@ class LowerGridSample(Lowering):
     """
 
     name = "lower-grid-sample"
-    operators = ("GridSample",)
     limits = ("grid-sample-cubic", "grid-sample-rank", "grid-sample-volume")
     example = """
         <ir_version: 9, opset_import: ["" : 20]>

@@ -5,9 +5,8 @@ from onnxfix.graph import Builder, Expr, attribute, constant
 from onnxfix.graph.operators.resizing import sizes_of, transformation
 from onnxfix.rewrite import Context, Declined, Lowering
 
+from .._lib import FLOAT, INT64, Size, along, clamp, folded, in_float, inside, iota, real
 from .._lib.interpolation import cubic, tent
-from .._lib.numbers import folded, in_float
-from .._lib.sizes import FLOAT, INT64, Size, along, clamp, inside, iota, real
 from ._resize import Stretch, stretches
 
 _REACH = {"linear": 1, "cubic": 2}
@@ -27,7 +26,6 @@ class LowerResize(Lowering):
     """
 
     name = "lower-resize"
-    operators = ("Resize", "Upsample")
     limits = (
         "resize-antialias",
         "resize-aspect-ratio",

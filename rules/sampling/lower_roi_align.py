@@ -9,9 +9,8 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.limit import MISSING_OPERATOR
 
+from .._lib import FLOAT, INT64, Size, clamp, in_float, iota, product, real
 from .._lib.interpolation import Tap, taps_round, tent, weighted_pixels
-from .._lib.numbers import in_float
-from .._lib.sizes import FLOAT, INT64, Size, clamp, iota, product, real
 
 MAX_ELEMENTS = 1 << 29
 # Adaptive samples are over half a pixel apart, so a pixel's reach of 2 holds at most five.
@@ -37,7 +36,6 @@ class LowerRoiAlign(Lowering):
             y = RoiAlign<output_height=3, output_width=3, sampling_ratio=2>(x, boxes, images)
         }
     """
-    near_miss = example
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, images = op.input(0), op.input(2).cast(INT64)

@@ -12,7 +12,6 @@ class RespellGridSample(Lowering):
     """
 
     name = "respell-grid-sample"
-    operators = ("GridSample",)
     limits = ("grid-sample-linear",)
     example = """
         <ir_version: 9, opset_import: ["" : 20]>

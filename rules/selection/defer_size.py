@@ -2,7 +2,7 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering
-from onnxfix.targets.limits.selection import INTEGER_SIZE_INPUTS, sizes_from_data
+from onnxfix.targets.limits.selection import sizes_from_data
 
 
 class DeferSize(Lowering):
@@ -15,7 +15,6 @@ class DeferSize(Lowering):
     """
 
     name = "defer-size"
-    operators = tuple(INTEGER_SIZE_INPUTS)
     limits = ("size-from-data",)
     example = """
         g (float[N] x, float speed) => (int64[K] y, float[N] lengths)

@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, constant
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.arrays import INT64, true_positions
+from .._lib import INT64, true_positions
 
 
 class LowerCompress(Lowering):
@@ -17,8 +17,6 @@ class LowerCompress(Lowering):
     name = "lower-compress"
     operators = ("Compress",)
     example = "g (float[4,2] x, bool[4] keep) => (float[K,2] y) { y = Compress<axis=0>(x, keep) }"
-    near_miss = example
-    near_miss_plugin = "Compress"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x, condition = op.input(0), op.input(1)

@@ -7,7 +7,7 @@ from onnxfix.graph.schemas import attribute, named_input
 from onnxfix.graph.traits import ELEMENTWISE, FLOAT_TESTS
 from onnxfix.rewrite import Context, NodeRule, Stage
 
-from .._lib.numbers import widened
+from .._lib import widened
 from .._lib.shapes import same_shape, starts_with
 
 _INDICES = Op("Transpose", Op("NonZero", "mask"))

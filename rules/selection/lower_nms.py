@@ -5,10 +5,8 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, scalar
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.arrays import INT32, filled
-from .._lib.numbers import extreme
+from .._lib import INT32, Size, as_scalar, extreme, filled, iota
 from .._lib.scans import repeat
-from .._lib.sizes import Size, as_scalar, iota
 
 _MOST_UNROLLED = 4
 
@@ -29,7 +27,6 @@ class LowerNms(Lowering):
         <int64[1] most = {10}, float[1] overlap = {0.25}> {
             y = NonMaxSuppression(boxes, scores, most, overlap)
         }"""
-    near_miss = example
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         boxes, scores = op.input(0), op.input(1)
@@ -85,7 +82,7 @@ def _setting(op: Builder, position: int) -> Expr | None:
 
 
 def _passes(op: Builder, most: Expr, count: Size) -> Size:
-    """At least 1. A run-time `most` is left out, or TensorRT would want a profile for its value."""
+    """The trip count, at least 1. It ignores a run-time `most`, which would need a profile."""
     limit = scalar(most.value)
     limit = INT32.max if limit is None else min(limit, INT32.max)
     if isinstance(count, int):

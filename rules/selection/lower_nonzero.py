@@ -4,8 +4,7 @@ from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr, operator
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.arrays import INT32, INT64, true_first
-from .._lib.numbers import widened
+from .._lib import INT32, INT64, true_first, widened
 
 
 class LowerNonZero(Lowering):
@@ -20,7 +19,6 @@ class LowerNonZero(Lowering):
     name = "lower-nonzero"
     operators = ("NonZero",)
     example = "g (float[N,3] x) => (int64[2,K] y) { r = Relu(x) y = NonZero(r) }"
-    near_miss = example
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> dict[ir.Value, Expr]:
         x = op.input(0)
@@ -36,7 +34,7 @@ class LowerNonZero(Lowering):
         count = op.Gather(running_count, op.vector(mask.dim(0) - 1))
         flat = true_first(mask, running_count).slice(0, 0, count)
         indices = _unravel(flat, x)
-        return {twin.outputs[0]: indices for twin in _this_and_later_twins(node)}
+        return {same.outputs[0]: indices for same in _with_later_copies(node)}
 
 
 def _unravel(flat: Expr, x: Expr) -> Expr:
@@ -49,11 +47,11 @@ def _unravel(flat: Expr, x: Expr) -> Expr:
     return x.op.Concat(*(row.unsqueeze(0) for row in (flat, *reversed(rows))), axis=0)
 
 
-def _this_and_later_twins(node: ir.Node) -> list[ir.Node]:
+def _with_later_copies(node: ir.Node) -> list[ir.Node]:
     """Exporters repeat NonZero for each use of a mask. Shared, the lengths are provably equal."""
     assert node.graph is not None and node.inputs[0] is not None
-    twins = {user for user in node.inputs[0].consumers() if operator(user) == "NonZero"}
-    if len(twins) == 1:
+    copies = {user for user in node.inputs[0].consumers() if operator(user) == "NonZero"}
+    if len(copies) == 1:
         return [node]
-    ordered = [other for other in node.graph if other in twins]
+    ordered = [other for other in node.graph if other in copies]
     return ordered[ordered.index(node) :]

@@ -4,9 +4,7 @@ from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.arrays import INT32, INT64, true_positions
-from .._lib.numbers import widened
-from .._lib.sizes import iota
+from .._lib import INT32, INT64, iota, true_positions, widened
 from .._lib.sorting import Precedes, by_value, less, sorted_order
 
 
@@ -24,8 +22,6 @@ class LowerUnique(Lowering):
         g (int64[6] x) => (int64[K] y, int64[K] first, int64[6] inverse, int64[K] counts) {
             y, first, inverse, counts = Unique(x)
         }"""
-    near_miss = example
-    near_miss_plugin = "Unique"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr]:
         x, axis = op.input(0), attribute(node, "axis")

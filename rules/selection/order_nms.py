@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Context, Lowering, Stage
 
-from .._lib.sizes import FLOAT, at_least, product
+from .._lib import FLOAT, at_least, product
 
 
 class OrderNms(Lowering):
@@ -17,7 +17,6 @@ class OrderNms(Lowering):
 
     name = "order-nms"
     stage = Stage.FALLBACK  # a target with no such layer lowers the node instead
-    operators = ("NonMaxSuppression",)
     limits = ("nms-default-threshold", "nms-class-order")
     example = """
         g (float[2,20,4] boxes, float[2,3,20] scores) => (int64[K,3] y)

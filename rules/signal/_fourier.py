@@ -5,8 +5,7 @@ import math
 from onnxfix.graph import Builder, Expr
 from onnxfix.rewrite import Declined
 
-from .._lib.numbers import folded
-from .._lib.sizes import FLOAT, Size, at_least, iota, real
+from .._lib import FLOAT, Size, at_least, folded, iota, real
 
 MAX_ELEMENTS = 1 << 25
 
@@ -30,7 +29,7 @@ def basis(op: Builder, length: Size, samples: Size, parts: int, bins: Size, inve
 
 
 def size_from(count: Expr) -> Size:
-    """From a tensor of one integer."""
+    """The size that a tensor of one integer holds."""
     try:
         return int(count.numpy().item())
     except Declined:

@@ -3,8 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, parameter
 from onnxfix.rewrite import Context, Lowering
 
-from .._lib.numbers import folded, in_float
-from .._lib.sizes import Size, iota, quotient, real
+from .._lib import Size, folded, in_float, iota, quotient, real
 from ._fourier import basis, check_size, size_from
 
 
@@ -20,8 +19,6 @@ class LowerDft(Lowering):
     name = "lower-dft"
     operators = ("DFT",)
     example = "g (float[N,16,1] x) => (float[N,9,2] y) { y = DFT<onesided=1>(x) }"
-    near_miss = example
-    near_miss_plugin = "DFT"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         x = op.input(0)

@@ -4,7 +4,7 @@ from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Lowering
 from onnxfix.targets.limit import MISSING_OPERATOR
 
-from .._lib.numbers import folded, in_float
+from .._lib import folded, in_float
 from ._fourier import basis, check_size
 
 

@@ -14,7 +14,6 @@ class LowerDropout(Lowering):
     """
 
     name = "lower-dropout"
-    operators = ("Dropout",)
     limits = ("dropout-training", "dropout-mask")
     example = """
         g (float[4] x) => (float[4] y) <float ratio = {0}, bool training = {1}> {

@@ -12,7 +12,6 @@ class LowerShapeRange(Lowering):
     """
 
     name = "lower-shape-range"
-    operators = ("Shape",)
     limits = ("shape-range",)
     example = """
         g (float[N,3,4] x) => (float[N,12] y) <int64[1] rest = {12}> {

@@ -2,7 +2,6 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, label
 from onnxfix.graph.names import names_of
-from onnxfix.graph.traits import RECURRENT
 from onnxfix.rewrite import Context, Lowering
 
 
@@ -14,7 +13,6 @@ class NameOmittedOutputs(Lowering):
     """
 
     name = "name-omitted-outputs"
-    operators = RECURRENT
     limits = ("empty-output-name",)
     example = """
         g (float[3,1,1] x) => (float[1,1,1] y) <float[1,1,1] w = {0.5}> {

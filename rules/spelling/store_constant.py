@@ -12,7 +12,6 @@ class StoreConstant(Lowering):
     """
 
     name = "store-constant"
-    operators = ("Constant",)
     limits = ("constant-integers",)
     example = (
         "g (float[4,3] x) => (float[3] y) { row = Constant<value_int=2>() y = Gather(x, row) }"

@@ -1,4 +1,4 @@
-"""A tensor of high rank as its sizes and the same elements in a tensor of low rank."""
+"""Represents a tensor of too high a rank by its sizes and a reshaped tensor of low rank."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from onnxfix.graph.traits import VIEWS
 from onnxfix.rewrite import Declined
 from onnxfix.targets.element_types import MAX_RANK
 
-from .._lib.sizes import Size, product
+from .._lib import Size, product
 
 _FIRST_OPSET_WITH_ALLOWZERO = 14
 _LITERAL_SIZES = "literal_sizes"

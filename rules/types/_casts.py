@@ -1,4 +1,4 @@
-"""The Casts at the two ends of a carried chain."""
+"""Rewrites the Casts into and out of a run of nodes that compute in carrier types."""
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +17,7 @@ _UINT8_PARTNERS = (T.FLOAT, T.FLOAT16)
 
 
 def can_improve(cast: ir.Node, context: Context) -> bool:
-    """Any other Cast to a missing type dies when its readers are carried, or has to stay."""
+    """Whether a rewrite helps. Any other Cast goes when its readers are rewritten, or must stay."""
     source, result = cast.inputs[0], cast.outputs[0]
     if source is None or source.dtype is None or result.dtype is None:
         return False

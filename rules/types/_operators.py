@@ -1,4 +1,4 @@
-"""One node again, on carriers."""
+"""Rebuilds a node so that it computes in the carrier types of its operands."""
 
 from typing import Any
 

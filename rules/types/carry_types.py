@@ -40,6 +40,7 @@ class CarryTypes(Lowering):
 
     name = "carry-types"
     stage = Stage.FALLBACK
+    operators = ()
     limits = ("element-type",)
     example = """
         g (uint8[2,4] x) => (uint8[4,2] y) <uint8 k = {255}> { s = Add(x, k) y = Transpose(s) }
@@ -88,7 +89,7 @@ def _as_quantised_weight(node: ir.Node, op: Builder) -> Expr | None:
 
 
 def _carry_through_bodies(node: ir.Node, model: ir.Model) -> None:
-    """Put plain Casts on both sides of each boundary; later turns cancel them."""
+    """Put plain Casts on both sides of each boundary; later rounds remove the pairs."""
     assert node.graph is not None
     for position, value in enumerate(node.inputs):
         if value is not None and value.dtype is not None and needs_carrier(value):

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import stored
 from onnxfix.graph.editing.edit import take_over
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 from onnxfix.targets.element_types import T

@@ -4,7 +4,7 @@ from onnxfix.graph import is_constant, runtime_inputs, walk
 from onnxfix.rewrite import Context, Fault, ModelRule, Stage
 from onnxfix.targets.element_types import T
 
-from .._lib.types.doubles import narrow_doubles
+from .._lib.types.doubles import doubles_to_floats
 
 
 class DoubleAsFloat(ModelRule):
@@ -35,4 +35,4 @@ class DoubleAsFloat(ModelRule):
             yield Fault(message, nodes[0])
 
     def fix(self, context: Context) -> None:
-        narrow_doubles(context.model)
+        doubles_to_floats(context.model)

@@ -16,7 +16,6 @@ class LowerCastLike(Lowering):
     operators = ("CastLike",)
     limits = (MISSING_OPERATOR, "element-type")
     example = "g (float[6] x, int32[6] k) => (float[6] y) { t = CastLike(k, x) y = Add(x, t) }"
-    near_miss = example
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
         return op.Cast(op.input(0), to=op.input(1).dtype, **attributes(node))

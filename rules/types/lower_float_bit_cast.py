@@ -22,8 +22,6 @@ class LowerFloatBitCast(Lowering):
         <ir_version: 13, opset_import: ["" : 26]>
         g (float[6] x) => (int32[6] y) { y = BitCast<to=6>(x) }
     """
-    near_miss = example
-    near_miss_plugin = "BitCast"
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
         source = node.inputs[0]

@@ -5,7 +5,7 @@ from onnxfix.graph.analysis.bounds import EXACT_IN_FLOAT, magnitude
 from onnxfix.rewrite import Context, Declined, Lowering
 from onnxfix.targets.element_types import SAMPLING, WITHOUT_BFLOAT16, T
 
-from .._lib.sizes import clamp
+from .._lib import clamp
 from .._lib.types.digits import digit_by_digit
 
 _OTHERS = ("ArgMax", "ArgMin", "DepthToSpace", "Pad", "PRelu", "Relu", "Sign", "SpaceToDepth")

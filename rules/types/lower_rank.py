@@ -8,7 +8,7 @@ from onnxfix.graph.traits import ELEMENTWISE, REDUCTIONS, VIEWS, operator_set
 from onnxfix.rewrite import Context, Declined, Lowering, Stage
 from onnxfix.targets.element_types import MAX_RANK
 
-from .._lib.sizes import Size, product
+from .._lib import Size, product
 from ._axes import elements, is_high, is_one, merged, reshaped, sizes_after, sizes_of
 
 _ALONG_AXES = operator_set("Concat Gather LogSoftmax Slice Softmax Split")

@@ -39,12 +39,17 @@ def options(rule):
     return {"target": example_target(rule), **rule.example_options}
 
 
-def near_miss_target(rule):
+def near_miss(rule):
+    """The model, and the target and plugins with which the rule has nothing to do."""
+    model, plugins = parse(rule.near_miss or rule.example), rule.near_miss_plugin.split()
     if rule.near_miss_target or not rule.example:
-        return rule.near_miss_target or rule.example_target
-    if rule.near_miss == rule.example and not rule.near_miss_plugin:
-        return next(name for name in reversed(TARGETS) if not is_needed(rule, name))
-    return example_target(rule)
+        return model, rule.near_miss_target or rule.example_target, plugins
+    if not rule.near_miss:
+        if content := [name for name in TARGETS if not is_needed(rule, name)]:
+            return model, content[-1], plugins
+        own = {name.rpartition(".")[2] for name in rule.operators}
+        plugins = sorted(own.intersection(operators(model)))
+    return model, example_target(rule), plugins
 
 
 def rules_found(model, rule):
@@ -92,7 +97,7 @@ def test_the_real_builder_refuses_a_lowerings_example(rule):
 
 @each(RULES)
 def test_the_near_miss_is_examined_and_left_alone(rule, monkeypatch):
-    target, detect, answers = near_miss_target(rule), rule.detect, []
+    (model, target, plugins), detect, answers = near_miss(rule), rule.detect, []
 
     def recorded(*arguments):
         answer = detect(*arguments)
@@ -102,13 +107,7 @@ def test_the_near_miss_is_examined_and_left_alone(rule, monkeypatch):
         return answer
 
     monkeypatch.setattr(rule, "detect", recorded)
-    result = rewrite(
-        parse(rule.near_miss),
-        target,
-        plugin=rule.near_miss_plugin.split(),
-        unsafe=True,
-        **rule.example_options,
-    )
+    result = rewrite(model, target, plugin=plugins, unsafe=True, **rule.example_options)
 
     assert rule.name not in fired(result)
     assert bool(answers) == (rule.name != ALWAYS_REWRITTEN)

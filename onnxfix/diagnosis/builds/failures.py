@@ -8,7 +8,7 @@ from onnxfix.diagnosis.conclusion import Culprit, Part, divergence
 from onnxfix.diagnosis.pieces import reads
 from onnxfix.diagnosis.remedies import remedy
 from onnxfix.diagnosis.sampled_model import SampledModel
-from onnxfix.graph import label, operator, subgraphs, walk
+from onnxfix.graph import label, operator, with_inner
 from onnxfix.results.diagnosis import Cause, Divergence
 from onnxfix.runtime.tensorrt.failures import EngineFailure, Phase
 
@@ -50,8 +50,8 @@ def diagnose_failure(sampled: SampledModel, failure: EngineFailure) -> Culprit:
 
     graph = sampled.graph
     nodes = [node for node in graph if node.op_type != "Constant"] or list(graph)
-    refused = label(failure.node) if failure.node and failure.phase == "parser" else None
-    named = [node for node in nodes if refused in _labels(node)][:1]
+    refused = label(failure.node) if failure.node and failure.phase == "parser" else ""
+    named = [node for node in nodes if refused in map(label, with_inner(node))][:1]
     nodes = named if named and fails(named) else shrink(nodes, fails)
     if latest is failure and not fails(nodes):
         return _beyond_nodes(sampled, failure, named)
@@ -69,7 +69,7 @@ def diagnose_failure(sampled: SampledModel, failure: EngineFailure) -> Culprit:
 
 
 def _beyond_nodes(sampled: SampledModel, failure: EngineFailure, named: list[ir.Node]) -> Culprit:
-    """Cutting drops unused weights and tidies the inputs and outputs, and the fault went too."""
+    """For a fault that goes when nodes are cut out, as one in an unused weight does."""
     advice, cure = remedy(sampled, named)
     found = Divergence(
         node=label(named[0]) if named else None,
@@ -119,7 +119,3 @@ def _trimmed(nodes: list[ir.Node], fails: Fails) -> list[ir.Node]:
         rest = nodes[:start] + nodes[min(start + size, len(nodes) - 1) :]
         nodes, start = (rest, start) if fails(rest) else (nodes, start + size)
     return nodes
-
-
-def _labels(node: ir.Node) -> list[str]:
-    return [label(node), *(label(inner) for body in subgraphs(node) for inner in walk(body))]

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxfix.diagnosis.pieces import expose
 from onnxfix.diagnosis.sampled_model import SampledModel
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array
 from onnxfix.graph.io.load import load
 from onnxfix.rewrite import Context
 from onnxfix.rewrite.discovery import select_rules

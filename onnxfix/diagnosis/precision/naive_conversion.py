@@ -1,10 +1,9 @@
-"""A plain conversion: every float narrowed, with no thought for its range. For simulation only."""
+"""Converts every float to 16 bits, with no thought for its range. For simulation only."""
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import all_values, named_input, walk
-from onnxfix.graph.analysis.constants import Array, stored
+from onnxfix.graph import Array, all_values, named_input, stored, walk
 from onnxfix.graph.proto.weights import derived, replace_tensors
 
 _FLOAT = ir.DataType.FLOAT
@@ -20,11 +19,11 @@ def convert_naively(model: ir.Model, dtype: ir.DataType) -> None:
         with np.errstate(over="ignore"):
             return array.astype(dtype.numpy()).astype(np.float32)
 
-    def narrowed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    def converted(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         keeps = tensor.dtype != _FLOAT or any(tensor is other for other in exempt)
         return tensor if keeps else derived(tensor, _FLOAT, rounded)
 
-    replace_tensors(model, narrowed)
+    replace_tensors(model, converted)
     for value in all_values(model.graph):
         if value.type == ir.TensorType(_FLOAT) and value not in scales:
             value.type = ir.TensorType(dtype)

@@ -105,7 +105,7 @@ def remember_constant(value: ir.Value, array: Array) -> None:
 
 
 def forget_constant(value: ir.Value) -> None:
-    """For contents that rested on a supposition which did not hold."""
+    """Drop a remembered constant, because an assumption behind it turned out false."""
     value.meta.pop(_IS_CONSTANT, None)
     value.meta.pop(_CACHED, None)
 

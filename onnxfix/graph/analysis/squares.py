@@ -63,7 +63,7 @@ def base_of_square(value: ir.Value | None) -> ir.Value | None:
 
 
 def are_the_same(left: ir.Value, right: ir.Value) -> bool:
-    """Also when the exporter wrote out one `x - mean` twice."""
+    """Whether two values are equal, as when the exporter wrote out one `x - mean` twice."""
     left, right = without_casts(left), without_casts(right)
     first, second = producer(left, "Sub"), producer(right, "Sub")
     if first is None or second is None:

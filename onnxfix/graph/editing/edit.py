@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnxfix.graph.proto.serialize import DECLARED
-from onnxfix.graph.scopes import all_graphs, subgraphs, walk
+from onnxfix.graph.scopes import all_graphs, walk, with_inner
 from onnxfix.graph.values import is_used
 
 
@@ -39,7 +39,7 @@ def remove_if_dead(values: Iterable[ir.Value]) -> None:
 def detach(node: ir.Node) -> list[ir.Value]:
     """Take a node, with its subgraphs, out of its graph. Returns the values that it read."""
     read = []
-    for reader in (node, *(inner for body in subgraphs(node) for inner in walk(body))):
+    for reader in with_inner(node):
         for position, value in enumerate(reader.inputs):
             if value is not None:
                 read.append(value)

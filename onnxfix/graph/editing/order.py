@@ -39,7 +39,7 @@ def dependents(node: ir.Node, model: ir.Model) -> Iterator[ir.Node]:
 
 
 def note_new_nodes(nodes: Iterable[ir.Node]) -> None:
-    """Call it once they are in the graph and have their readers."""
+    """Give new nodes their places, once they are in the graph and have their readers."""
     if (order := remembered().get(_Order)) is not None and not order.add(nodes):
         del remembered()[_Order]
 
@@ -58,7 +58,7 @@ class _Order:
         return node
 
     def add(self, nodes: Iterable[ir.Node]) -> bool:
-        """False if starting afresh is cheaper, or there is a cycle."""
+        """Places the nodes. Returns False if starting afresh is cheaper, or there is a cycle."""
         pending = list(dict.fromkeys(self._inner_first(nodes)))
         for node in pending:
             self.places[node] = 1 + max(

@@ -76,7 +76,7 @@ def _literal(x: Expr, axis: int, size: int | Expr) -> int | Expr:
 def _without_wildcard(
     x: Expr, sizes: Sequence[int | Expr], rest: int | Expr | None
 ) -> Sequence[int | Expr]:
-    """With -1 written out, if another size may be 0."""
+    """The sizes with -1 replaced by what it stands for, if another size may be 0."""
     shape = dims(x.value)
     copied = [axis for axis, size in enumerate(sizes) if _is_size_of(x, axis, size)]
     others = [size for axis, size in enumerate(sizes) if axis not in copied and size != _REST]

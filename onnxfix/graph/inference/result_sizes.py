@@ -31,7 +31,7 @@ def has_size_rule(node: ir.Node) -> bool:
 
 
 def result_sizes(node: ir.Node) -> list[Dimension] | None:
-    """Of the first output. None when not even its rank follows."""
+    """The dimensions of the first output. None when not even its rank is known."""
     try:
         found = _RULES[node.op_type](node)
     except (_Unknown, IndexError, OverflowError, TypeError, ValueError):  # or an invalid node

@@ -10,17 +10,15 @@ from onnxfix.graph.analysis.contents import Contents, contents, evaluate, is_con
 from onnxfix.graph.dimensions import is_at_least, sizes_of
 from onnxfix.graph.schemas import attribute, named_input
 from onnxfix.graph.scopes import walk
+from onnxfix.graph.traits import SIZE_INPUTS, SIZE_READERS
 from onnxfix.graph.walks import behind
 
 UNLIMITED_TRIPS = 2**31 - 1
 """Exporters write this, or more, for a loop that only its condition ends."""
 _MAX_SIMULATED_STEPS = 50_000
 _TRIPS = "trips"
-_SIZE_OPERANDS = {
-    **dict.fromkeys(("ConstantOfShape", "Range"), slice(None)),
-    **dict.fromkeys(("Expand", "Pad", "Reshape", "Split", "Tile", "TopK"), slice(1, 2)),
-    **dict.fromkeys(("Resize", "Slice"), slice(1, None)),
-}
+# Axes and regions change a shape too. The depth of a OneHot has a limit of its own.
+_SIZE_OPERANDS = SIZE_INPUTS | {"Resize": (1, 2, 3), "Slice": (1, 2, 3, 4), "OneHot": ()}
 
 
 @dataclass(frozen=True)
@@ -69,9 +67,10 @@ class Loop:
         varying: set[ir.Value | None] = set(self.body.inputs)
         found = []
         for node in walk(self.body):
-            if node.op_type not in ("Shape", "Size") and varying.intersection(node.inputs):
+            if node.op_type not in SIZE_READERS and varying.intersection(node.inputs):
                 varying.update(node.outputs)
-            if varying.intersection(node.inputs[_SIZE_OPERANDS.get(node.op_type, slice(0))]):
+            sizes = (named_input(node, at) for at in _SIZE_OPERANDS.get(node.op_type, ()))
+            if varying.intersection(sizes):
                 found.append(node)
         return found
 

@@ -34,7 +34,7 @@ def listed_axes(node: ir.Node) -> list[int]:
 
 
 def known_scales(node: ir.Node) -> dict[int, float]:
-    """By axis, where they are known before run time."""
+    """The scale of each axis, where it is known before run time."""
     axes = listed_axes(node)
     if (scales := constant(scales_of(node))) is not None:
         return dict(zip(axes, scales.ravel().tolist(), strict=False))

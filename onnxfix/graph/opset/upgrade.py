@@ -98,7 +98,7 @@ def _batch_norm(node: ir.Node, op: Builder) -> list[Expr] | None:
 
 
 def _softmax(node: ir.Node, op: Builder) -> list[Expr]:
-    """It used to flatten everything from `axis` on."""
+    """Before opset 13, it flattens all the axes from `axis` on."""
     x, axis = op.input(0), attribute(node, "axis")
     shape = dims(x.value)
     if axis == -1 or (shape is not None and all(size == 1 for size in shape[axis:][1:])):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.errors import InputError
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array
 from onnxfix.runtime.inputs.samples import Feeds
 from onnxfix.runtime.inputs.usage import Usage, usages
 from onnxfix.settings import Shapes

@@ -15,8 +15,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxfix.errors import InputError, did_you_mean, first_line
-from onnxfix.graph import dims
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, dims
 
 Feeds = dict[str, Array]
 

@@ -18,7 +18,7 @@ _LENGTH_NAME = re.compile(r".*(^|_)(lens?|lengths?)", re.IGNORECASE)
 
 
 class Usage:
-    """One input, with all inputs at `shapes`."""
+    """How the graph uses one input, when all inputs have `shapes`."""
 
     def __init__(self, model: ir.Model, value: ir.Value, shapes: Shapes) -> None:
         self._model, self._value, self._shapes = model, value, shapes

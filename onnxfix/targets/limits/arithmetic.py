@@ -5,12 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import HALVES, attribute, producer, subgraphs
+from onnxfix.graph import HALVES, attribute, constant, is_constant, parameter, producer, subgraphs
 from onnxfix.graph.analysis.bounds import EXACT_IN_FLOAT, magnitude
-from onnxfix.graph.analysis.constants import constant, is_constant, parameter
 from onnxfix.graph.walks import search_back, sources_of
 from onnxfix.targets.element_types import FLOATS, INTEGERS, T
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 
 NAN_DROPPING = ("Clip", "Max", "Min", "Relu")
 
@@ -67,7 +66,6 @@ LIMITS = (
     Limit(
         name="clip-crossed-bounds",
         operators=("Clip",),
-        releases="all",
         reason="gives the wrong bound when Clip's min is above its max",
         source="an engine on TensorRT-RTX 1.4; classic importers use the same activation layer",
         run_on="8.5, rtx-1.4",
@@ -77,7 +75,6 @@ LIMITS = (
     Limit(
         name="float-floor-mod",
         operators=("Mod",),
-        releases="all",
         reason="has no Mod with fmod=0 for floats",
         source="builds with TensorRT-RTX 1.7; the Mod importer of 8.5 and 10.1",
         run_on="8.5, rtx-1.7",
@@ -86,7 +83,6 @@ LIMITS = (
     Limit(
         name="mod-infinite-divisor",
         operators=("Mod",),
-        releases="all",
         reason="computes Mod by infinity as NaN",
         source="the Mod importer of 8.5 and 10.1, which subtracts trunc(x / y) * y",
         run_on="8.5",
@@ -150,7 +146,7 @@ LIMITS = (
         operators=("Mod",),
         releases="8.5-8.6",
         reason="computes an integer Mod in float32 once it is fused, which is wrong above 2^24",
-        source="engines of TensorRT 8.5",
+        source=BUILDS,
         run_on="8.5",
         applies=_may_divide_large_integers,
         silent=True,
@@ -158,7 +154,6 @@ LIMITS = (
     Limit(
         name="nan-dropped",
         operators=("IsNaN",),
-        releases="all",
         reason="drops NaN in Min, Max, Clip and Relu, so that this IsNaN misses it",
         source="https://github.com/NVIDIA/TensorRT/issues/4758",
         run_on="8.5, rtx-1.4",

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnxfix.graph import HALVES, attribute, dims, named_input
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
 
 _RELEASES = "10.14+, rtx"
@@ -82,7 +82,7 @@ LIMITS = (
         operators=("Attention",),
         releases=_RELEASES,
         reason="has no softcap or softmax_precision in Attention",
-        source=_MEASURED,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: attribute(node, "softcap") or "softmax_precision" in node.attributes,
     ),
@@ -91,7 +91,7 @@ LIMITS = (
         operators=("Attention",),
         releases=_RELEASES,
         reason="cannot combine is_causal with a mask in Attention",
-        source=_MEASURED,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: attribute(node, "is_causal") and _has(node, "attn_mask"),
     ),
@@ -100,7 +100,7 @@ LIMITS = (
         operators=("Attention",),
         releases=_RELEASES,
         reason="needs an Attention mask that covers every key, as bool or in the type of Q",
-        source=_MEASURED,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=_has_odd_mask,
     ),
@@ -109,7 +109,7 @@ LIMITS = (
         operators=("Attention",),
         releases=_RELEASES,
         reason="needs the keys and values of Attention to have the same head size",
-        source=_MEASURED,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: _differ(_head_size(node, "K"), _head_size(node, "V")),
     ),
@@ -136,7 +136,7 @@ LIMITS = (
         operators=("Attention",),
         releases="rtx",
         reason=_NO_KERNEL,
-        source=_MEASURED,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: _lacks_kernel(node) and not _is_decomposed(node),
     ),
@@ -164,7 +164,7 @@ LIMITS = (
         operators=("Attention",),
         releases=_RELEASES,
         reason="computes a causal Attention wrongly",
-        source="engines of TensorRT-RTX 1.4",
+        source=BUILDS,
         run_on="rtx-1.4",
         applies=lambda node: attribute(node, "is_causal"),
         silent=True,

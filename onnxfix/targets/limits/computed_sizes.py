@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph import named_input
-from onnxfix.graph.analysis.constants import is_constant, scalar
+from onnxfix.graph import dims, is_constant, is_model_input, is_used, named_input, producer, scalar
 from onnxfix.graph.operators.loops import Loop
 from onnxfix.graph.traits import (
     BASIC_ARITHMETIC,
@@ -16,9 +15,8 @@ from onnxfix.graph.traits import (
     SCATTERS,
     operator_set,
 )
-from onnxfix.graph.values import dims, is_model_input, is_used, producer
 from onnxfix.graph.walks import Test, results_of, search_ahead
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.limits.selection import ANY_SIZE_INPUTS, has_origin
 
 NO_SIZE_FROM_LOOP = "8.5-8.6"
@@ -95,7 +93,7 @@ LIMITS = (
         operators=_SIZED,
         releases=NO_SIZE_FROM_LOOP,
         reason="cannot take a size from the result of an If, a Loop or a CumSum",
-        source=_BUILT,
+        source=BUILDS,
         run_on="8.5",
         applies=lambda node: _has_size_from(node, _comes_from_control_flow),
         advice="Compute the size with Where or ReduceSum, or on the host as an integer input.",
@@ -116,7 +114,7 @@ LIMITS = (
         operators=("NonMaxSuppression", "NonZero"),
         releases="8.5",
         reason="fails when only the shape of this result is used",
-        source=_BUILT,
+        source=BUILDS,
         run_on="8.5",
         applies=_is_only_counted,
         advice="Count with a ReduceSum of the mask, or make this result an output too.",

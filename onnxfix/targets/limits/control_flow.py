@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, is_used, producer, walk
-from onnxfix.graph.analysis.constants import is_constant, stored
+from onnxfix.graph import attribute, dims, is_constant, is_used, producer, stored, walk
 from onnxfix.graph.analysis.match import Op, match
 from onnxfix.graph.operators.branches import (
     is_container,
@@ -15,7 +14,7 @@ from onnxfix.graph.operators.branches import (
     unsafe_squeezes,
 )
 from onnxfix.graph.operators.loops import Loop
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 
 _DOCS = "docs/operators.md of onnx-tensorrt, 8.5 to 10.1"
 _MEASURED = "builds with TensorRT-RTX 1.7"
@@ -105,7 +104,7 @@ LIMITS = (
         operators=("If",),
         releases="rtx",
         reason="needs both branches of an If to return the same rank",
-        source=_MEASURED,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=_ranks_differ_at_run_time,
         advice=_TWO_ENGINES,
@@ -123,18 +122,16 @@ LIMITS = (
     Limit(
         name="if-squeeze",
         operators=("If",),
-        releases="all",
         reason="checks a Squeeze in an If even when its branch is not taken",
-        source=_MEASURED,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: _parses_both(node) and unsafe_squeezes(node),
     ),
     Limit(
         name="carried-sequence",
         operators=("If", "Loop"),
-        releases="all",
         reason="has no sequences or optionals",
-        source=_MEASURED,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: any(map(is_container, node.outputs)),
         advice="Use a tensor in place of the list in the source model.",
@@ -142,7 +139,6 @@ LIMITS = (
     Limit(
         name="loop-inputs",
         operators=("Loop",),
-        releases="all",
         reason="has no iteration number in a Loop without a trip limit, and no condition in one "
         "without an initial condition",
         source=_PARSER,
@@ -152,7 +148,6 @@ LIMITS = (
     Limit(
         name="loop-unlimited-scan",
         operators=("Loop",),
-        releases="all",
         reason="cannot size the scan outputs of a Loop that has no trip limit",
         source=_PARSER,
         run_on="8.5, rtx-1.7",
@@ -162,7 +157,6 @@ LIMITS = (
     Limit(
         name="loop-early-exit",
         operators=("Loop",),
-        releases="all",
         reason="pads the scan outputs of a Loop that ends early to the length of its trip limit",
         source="engines of TensorRT-RTX 1.4, and the importers of onnx-tensorrt 8.5 and 10.1",
         run_on="rtx-1.4",
@@ -172,7 +166,6 @@ LIMITS = (
     Limit(
         name="loop-carried-shape",
         operators=("Loop",),
-        releases="all",
         reason="needs the tensors that a Loop carries to keep their shapes",
         source=f"{_DOCS}, and {_MEASURED}",
         run_on="8.5, rtx-1.7",
@@ -182,7 +175,6 @@ LIMITS = (
     Limit(
         name="loop-varying-shape",
         operators=("Loop",),
-        releases="all",
         reason="cannot take a shape, or the bounds of a Slice, from a Loop's changing values",
         source="builds with TensorRT 8.5 and TensorRT-RTX 1.7",
         run_on="8.5, rtx-1.7",
@@ -192,7 +184,6 @@ LIMITS = (
     Limit(
         name="scan-negative-axes",
         operators=("Scan",),
-        releases="all",
         reason="counts the negative axes of a Scan from rank 8",
         source=f"the Scan importer of onnx-tensorrt 10.1, and {_MEASURED}",
         run_on="8.5, rtx-1.7",

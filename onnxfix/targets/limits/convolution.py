@@ -2,10 +2,9 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, named_input
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import attribute, dims, named_input, stored
 from onnxfix.graph.operators.windows import windows
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 
 _SOURCE = "onnx-tensorrt 8.5 to 10.1, convolution importers; TensorRT-RTX 1.7's builder"
 
@@ -59,18 +58,14 @@ LIMITS = (
     Limit(
         name="conv-rank",
         operators=("Conv", "ConvTranspose"),
-        releases="all",
         reason="convolves over at most three axes",
-        source=_SOURCE,
         run_on="8.5, rtx-1.7",
         applies=lambda node: len(dims(named_input(node, 1)) or ()) > 5,
     ),
     Limit(
         name="conv-dynamic-kernel",
         operators=("Conv", "ConvTranspose"),
-        releases="all",
         reason="needs a kernel of static shape",
-        source=_SOURCE,
         run_on="rtx-1.7",
         applies=lambda node: _varies(named_input(node, 1)),
         advice="Give the kernel a static shape in the export.",
@@ -78,7 +73,6 @@ LIMITS = (
     Limit(
         name="conv-transpose-crop",
         operators=("ConvTranspose",),
-        releases="all",
         reason="crops this ConvTranspose differently from the standard",
         source=f"{_SOURCE}; run on RTX 1.4",
         run_on="8.5, rtx-1.4",
@@ -88,9 +82,7 @@ LIMITS = (
     Limit(
         name="conv-transpose-growth",
         operators=("ConvTranspose",),
-        releases="all",
         reason="cannot extend a ConvTranspose's result to this output_shape",
-        source=_SOURCE,
         run_on="rtx-1.7",
         applies=lambda node: any(excess is not None and excess < -1 for excess in _excesses(node)),
     ),
@@ -99,7 +91,7 @@ LIMITS = (
         operators=("ConvTranspose",),
         releases="rtx",
         reason="cannot build a ConvTranspose with both strides and dilations",
-        source="TensorRT-RTX 1.7's builder",
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=_strided_and_dilated,
     ),
@@ -122,7 +114,6 @@ LIMITS = (
     Limit(
         name="space-to-depth-mode",
         operators=("SpaceToDepth",),
-        releases="all",
         reason="ignores SpaceToDepth's CRD mode, and orders the channels as in DCR",
         source="onnx-tensorrt 8.5 to 10.1; the layers that TensorRT-RTX 1.7's parser makes",
         run_on="8.5",

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfix.graph import HALVES, attribute, dims, is_constant, producer, scalar
 from onnxfix.graph.traits import BASIC_ARITHMETIC
 from onnxfix.graph.walks import behind, search_back, sources_of
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
 
 _SMALLEST_FUSED_HEAD = 9
@@ -73,7 +73,7 @@ def _softmax_before(product: ir.Node) -> ir.Node | None:
 
 
 def _upstream_product(softmax: ir.Node) -> ir.Node | None:
-    """Past the scale and the mask."""
+    """The product of queries and keys, found by looking back past the scale and the mask."""
     values = softmax.inputs
     for _ in range(4):
         steps = [
@@ -135,7 +135,7 @@ LIMITS = (
         operators=("Add", "Sub"),
         releases="rtx",
         reason="fails to build a 1-D Conv that is followed by adding a scalar",
-        source="built with TensorRT-RTX 1.4 and 1.7",
+        source=BUILDS,
         run_on="rtx-1.4, rtx-1.7",
         applies=conv_and_offset,
     ),

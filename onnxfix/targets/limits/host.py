@@ -6,7 +6,6 @@ import onnx_ir as ir
 
 from onnxfix.targets.limit import ANY_OPERATOR, MISSING_OPERATOR, Limit
 
-_SOURCE = "onnx-tensorrt's importers, 8.5 to 10.1; built with TensorRT-RTX 1.7"
 _TEXT = "Do the text processing on the host, and feed the engine token ids or numbers."
 _CLASSICAL = {
     "TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor": (
@@ -31,9 +30,7 @@ def _missing(operators: tuple[str, ...], reason: str, advice: str) -> Limit:
     return Limit(
         name=MISSING_OPERATOR,
         operators=operators,
-        releases="all",
         reason=reason,
-        source=_SOURCE,
         run_on="rtx-1.7",
         advice=advice,
     )
@@ -43,9 +40,7 @@ LIMITS = (
     Limit(
         name="string-input",
         operators=(ANY_OPERATOR,),
-        releases="all",
         reason="has no string tensors",
-        source=_SOURCE,
         run_on="rtx-1.7",
         applies=lambda node: _has_strings(node.inputs) and not _has_strings(node.outputs),
         advice=_TEXT,
@@ -53,9 +48,7 @@ LIMITS = (
     Limit(
         name="string-output",
         operators=(ANY_OPERATOR,),
-        releases="all",
         reason="has no string tensors",
-        source=_SOURCE,
         run_on="rtx-1.7",
         applies=lambda node: _has_strings(node.outputs),
         advice="Make the model output numbers, such as the class index, and look the text up on "

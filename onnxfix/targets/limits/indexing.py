@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfix.graph import attribute, dims, is_constant, named_input, parameter
 from onnxfix.graph.walks import search_ahead
 from onnxfix.targets.element_types import INTEGERS
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 
 MAX_TOP_K = 3840
 FLOAT_TOP_K = "8.5"
@@ -106,7 +106,6 @@ LIMITS = (
         operators=("ScatterElements", "ScatterND"),
         releases="8.5-8.6",
         reason="ignores a scatter's reduction and overwrites instead",
-        source=_PARSER,
         run_on="8.5",
         applies=_reduces,
         silent=True,
@@ -116,7 +115,6 @@ LIMITS = (
         operators=("ScatterND",),
         releases="10+, rtx",
         reason="has no ScatterND with a reduction",
-        source=f"{_PARSER}; {_BUILT}",
         run_on="rtx-1.7",
         applies=_reduces,
     ),
@@ -125,16 +123,14 @@ LIMITS = (
         operators=("ScatterElements",),
         releases="rtx",
         reason="has no ScatterElements with a reduction",
-        source=_BUILT,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=_reduces,
     ),
     Limit(
         name="scatter-surplus-indices",
         operators=("ScatterElements",),
-        releases="all",
         reason="refuses a ScatterElements with more indices than data along an axis",
-        source=f"{_PARSER}; {_BUILT}",
         run_on="8.5, rtx-1.7",
         applies=_more_indices_than_data,
     ),
@@ -152,7 +148,7 @@ LIMITS = (
         operators=("GatherND", "ScatterND"),
         releases="rtx",
         reason="needs the last dimension of the indices to be static",
-        source=_BUILT,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: (
             node.inputs[1] is not None
@@ -167,14 +163,13 @@ LIMITS = (
         releases="10.15+, rtx",
         reason="has TensorScatter only as a linear update of axis 2 of a 4-D float cache that has "
         "a static length and is an input and an output of the model",
-        source=_BUILT,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: not _is_plain_cache_update(node),
     ),
     Limit(
         name="topk-large-k",
         operators=("TopK",),
-        releases="all",
         reason=f"has no TopK with K above {MAX_TOP_K}",
         source=f"onnx-tensorrt 10.1 docs/operators.md; {_BUILT}",
         run_on="8.5, rtx-1.7",
@@ -185,7 +180,6 @@ LIMITS = (
         operators=("TopK",),
         releases="8.5",
         reason="needs the K of TopK to be a constant",
-        source=_PARSER,
         run_on="8.5",
         applies=lambda node: len(node.inputs) > 1 and not is_constant(node.inputs[1]),
     ),
@@ -194,7 +188,6 @@ LIMITS = (
         operators=("TopK",),
         releases=FLOAT_TOP_K,
         reason="has no TopK for INT32 or INT64",
-        source=_PARSER,
         run_on="8.5",
         applies=lambda node: node.outputs[0].dtype in INTEGERS,
     ),
@@ -209,9 +202,7 @@ LIMITS = (
     Limit(
         name="slice-default-axes",
         operators=("Slice",),
-        releases="all",
         reason="refuses a Slice that has no axes and fewer starts than dimensions",
-        source=f"{_PARSER}; {_BUILT}",
         run_on="8.5, rtx-1.7",
         applies=_slices_leading_axes,
     ),
@@ -220,7 +211,6 @@ LIMITS = (
         operators=("Slice",),
         releases="8.5",
         reason="refuses a Slice that has steps and no axes",
-        source=_PARSER,
         run_on="8.5",
         applies=lambda node: _omits_slice_axes(node) and named_input(node, "steps"),
     ),
@@ -229,7 +219,6 @@ LIMITS = (
         operators=("Squeeze",),
         releases="8.5-10",
         reason="refuses a Squeeze without axes on a dynamic shape",
-        source=_PARSER,
         run_on="8.5",
         applies=lambda node: None in _shape(node) and not parameter(node, "axes"),
     ),
@@ -238,7 +227,6 @@ LIMITS = (
         operators=("Pad",),
         releases="8.5-10",
         reason="refuses negative pads",
-        source=_PARSER,
         run_on="8.5",
         applies=lambda node: any(min(pair) < 0 for pair in pads_by_axis(node).values()),
     ),
@@ -247,7 +235,7 @@ LIMITS = (
         operators=("Pad",),
         releases="11+, rtx",
         reason="wraps round to the elements that a negative pad removes",
-        source="run on TensorRT-RTX 1.4",
+        source=BUILDS,
         run_on="rtx-1.4",
         applies=lambda node: (
             attribute(node, "mode") == "wrap"
@@ -260,7 +248,6 @@ LIMITS = (
         operators=("Pad",),
         releases="8.5-8.6",
         reason='has no Pad with mode "wrap"',
-        source=_PARSER,
         run_on="8.5",
         applies=lambda node: attribute(node, "mode") == "wrap",
     ),
@@ -269,7 +256,6 @@ LIMITS = (
         operators=("Pad",),
         releases="8.5-8.6",
         reason="has no Pad with axes",
-        source=_PARSER,
         applies=lambda node: named_input(node, "axes"),
     ),
     Limit(
@@ -311,9 +297,7 @@ LIMITS = (
     Limit(
         name="trilu-default",
         operators=("Trilu",),
-        releases="all",
         reason="takes a Trilu without the upper attribute for the lower triangle",
-        source=f"{_PARSER}; run on TensorRT-RTX 1.4",
         run_on="8.5, rtx-1.4",
         applies=lambda node: "upper" not in node.attributes,
         silent=True,
@@ -321,9 +305,7 @@ LIMITS = (
     Limit(
         name="eyelike-dynamic",
         operators=("EyeLike",),
-        releases="all",
         reason="has no EyeLike of a dynamic shape",
-        source=f"{_PARSER}; {_BUILT}",
         run_on="8.5, rtx-1.7",
         applies=lambda node: None in _shape(node),
     ),
@@ -332,7 +314,6 @@ LIMITS = (
         operators=("Trilu",),
         releases="8.5",
         reason="has Trilu only up to rank 3",
-        source=_PARSER,
         run_on="8.5",
         applies=lambda node: len(_shape(node)) > 3,
     ),
@@ -341,7 +322,6 @@ LIMITS = (
         operators=("Trilu",),
         releases="8.5-10",
         reason="has no Trilu of bool, because it makes its zeros by multiplying",
-        source=_PARSER,
         run_on="8.5",
         applies=lambda node: node.outputs[0].dtype == ir.DataType.BOOL,
     ),
@@ -350,7 +330,6 @@ LIMITS = (
         operators=("ReverseSequence",),
         releases="8.5",
         reason="needs a static batch for ReverseSequence, and takes its lengths for a shape",
-        source=_PARSER,
         run_on="8.5",
         applies=lambda node: not is_constant(node.inputs[1]),
     ),

@@ -2,11 +2,10 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph import producer
-from onnxfix.graph.analysis.constants import is_constant
+from onnxfix.graph import is_constant, producer
 from onnxfix.graph.traits import SIZE_READERS, VIEWS
 from onnxfix.graph.walks import behind, reach, results_of
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.limits.quantization import quantized_type
 
 # TopK is what a rewrite puts there.
@@ -44,7 +43,7 @@ LIMITS = (
         operators=("QuantizeLinear", "DequantizeLinear"),
         releases="8.5-8.6",
         reason="moves INT8 into a neighbouring layer that has no INT8 form",
-        source="engines of TensorRT 8.5",
+        source=BUILDS,
         run_on="8.5",
         applies=_is_exposed,
     ),

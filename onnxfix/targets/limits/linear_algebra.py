@@ -29,7 +29,6 @@ LIMITS = (
     Limit(
         name="matmul-vector",
         operators=("MatMul",),
-        releases="all",
         reason="drops the wrong axis when it multiplies a vector by a stack of matrices",
         source=f"onnx-tensorrt's importers, 10.1; {_BUILT}",
         run_on="8.5, rtx-1.7",
@@ -38,9 +37,7 @@ LIMITS = (
     Limit(
         name="einsum-upper-case",
         operators=("Einsum",),
-        releases="all",
         reason="refuses upper-case labels in Einsum",
-        source=f"onnx-tensorrt's importers, 8.5 to 10.1; {_BUILT}",
         run_on="8.5, rtx-1.7",
         applies=lambda node: _text(node) != _text(node).lower(),
     ),

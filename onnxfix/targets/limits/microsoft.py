@@ -1,9 +1,11 @@
 """The uses of onnxruntime's own operators that TensorRT-RTX refuses, though it knows them."""
 
+from functools import partial
+
 import onnx_ir as ir
 
 from onnxfix.graph import dims, named_input
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
 
 _BUILDER = "the builders of TensorRT-RTX 1.4 and 1.7"
@@ -36,63 +38,45 @@ def _is_unusual_attention(node: ir.Node) -> bool:
     return not is_plain or _names_any(list(node.outputs[1:])) or node.inputs[0] is node.inputs[1]
 
 
+_limit = partial(Limit, releases="rtx", source=BUILDS, run_on="rtx-1.4, rtx-1.7", advice=_ADVICE)
+
 LIMITS = (
-    Limit(
+    _limit(
         name="microsoft-plugin",
         operators=("com.microsoft.MatMulNBits", "com.microsoft.GroupQueryAttention"),
-        releases="rtx",
         reason="hands it to a plugin, which takes few of its forms and may fail to load",
         source=f"{_BUILDER}, run without a GPU",
-        run_on="rtx-1.4, rtx-1.7",
-        advice=_ADVICE,
     ),
-    Limit(
+    _limit(
         name="microsoft-norm-statistics",
         operators=("SimplifiedLayerNormalization", _SKIP_NORM),
-        releases="rtx",
         reason="does not output the statistics",
-        source=_BUILDER,
-        run_on="rtx-1.4, rtx-1.7",
         applies=lambda node: _names_any(list(node.outputs[1:3])),
-        advice=_ADVICE,
     ),
-    Limit(
+    _limit(
         name="microsoft-norm-broadcast",
         operators=(_SKIP_NORM,),
-        releases="rtx",
         reason="needs the skip input to have the rank of the first",
-        source=_BUILDER,
-        run_on="rtx-1.4, rtx-1.7",
         applies=_broadcasts_skip,
-        advice=_ADVICE,
     ),
-    Limit(
+    _limit(
         name="microsoft-rotary",
         operators=(_ROTARY,),
         releases=OLD_RTX,
         reason="takes it for the standard's RotaryEmbedding, whose inputs are in another order",
         source=_BUILDER,
         run_on="rtx-1.4",
-        advice=_ADVICE,
     ),
-    Limit(
+    _limit(
         name="microsoft-rotary",
         operators=(_ROTARY,),
-        releases="rtx",
         reason="needs a position for every token, and num_heads for an input of rank 3",
-        source=_BUILDER,
-        run_on="rtx-1.4, rtx-1.7",
         applies=_is_unusual_rotary,
-        advice=_ADVICE,
     ),
-    Limit(
+    _limit(
         name="microsoft-attention",
         operators=(_ATTENTION,),
-        releases="rtx",
         reason="takes only a query and a different key of rank 3, with no bias, mask or cache",
-        source=_BUILDER,
-        run_on="rtx-1.4, rtx-1.7",
         applies=_is_unusual_attention,
-        advice=_ADVICE,
     ),
 )

@@ -2,12 +2,10 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, rank_of
-from onnxfix.graph.analysis.constants import stored
-from onnxfix.targets.limit import Limit
+from onnxfix.graph import attribute, rank_of, stored
+from onnxfix.targets.limit import BUILDS, Limit
 
 _BUILDER = "TensorRT-RTX 1.7's builder"
-_SOURCE = f"onnx-tensorrt 8.5 to 10.1, normalisation importers; {_BUILDER}"
 
 
 def _beyond_the_plugin(node: ir.Node) -> bool:
@@ -23,7 +21,6 @@ LIMITS = (
     Limit(
         name="layer-norm-outputs",
         operators=("LayerNormalization",),
-        releases="all",
         reason="has no Mean or InvStdDev output on LayerNormalization",
         source=f"onnx-tensorrt 10.1, docs/operators.md; {_BUILDER}",
         run_on="rtx-1.7",
@@ -32,10 +29,8 @@ LIMITS = (
     Limit(
         name="batch-norm-training",
         operators=("BatchNormalization",),
-        releases="all",
         reason="has no BatchNormalization in training mode; eval() was probably forgotten "
         "before the export",
-        source=_SOURCE,
         run_on="8.5, rtx-1.7",
         applies=lambda node: attribute(node, "training_mode") or len(node.outputs) > 1,
         advice="Call eval() on the model and export it again.",
@@ -43,9 +38,7 @@ LIMITS = (
     Limit(
         name="norm-rank",
         operators=("GroupNormalization", "InstanceNormalization"),
-        releases="all",
         reason="normalises groups only from rank 3 up",
-        source=_SOURCE,
         run_on="rtx-1.7",
         applies=lambda node: rank_of(node) == 2,
     ),
@@ -69,9 +62,8 @@ LIMITS = (
     Limit(
         name="lrn-settings",
         operators=("LRN",),
-        releases="all",
         reason="has LRN only for an odd size up to 15, a beta from 0.01 and a rank from 4",
-        source=_BUILDER,
+        source=BUILDS,
         run_on="8.5, rtx-1.7",
         applies=_refused_lrn,
     ),

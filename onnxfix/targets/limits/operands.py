@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
-from onnxfix.graph import named_input
-from onnxfix.graph.analysis.constants import is_constant, stored
+from onnxfix.graph import is_constant, named_input, stored
 from onnxfix.graph.traits import REDUCTIONS
 from onnxfix.graph.walks import behind
 from onnxfix.targets.limit import Limit

@@ -4,15 +4,13 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnxfix.graph import HALVES, producer
-from onnxfix.graph.analysis.constants import is_constant, scalar
+from onnxfix.graph import HALVES, is_constant, producer, scalar
 from onnxfix.graph.walks import search_back, sources_of
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 
 # Or what is left of such an operator once it is lowered.
 _SIZED_BY_DATA = ("Compress", "CumSum", "NonMaxSuppression", "NonZero", "TopK", "Unique")
 _PARSER = "the importers and docs/operators.md of onnx-tensorrt, 8.5 to 10.1"
-_MEASURED = "builds with TensorRT-RTX 1.7"
 
 
 def counted_to(node: ir.Node) -> ir.Value | None:
@@ -54,7 +52,7 @@ LIMITS = (
         operators=("Range",),
         releases="rtx",
         reason="cannot take the length of a Range from floating-point data",
-        source=_MEASURED,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: any(map(_is_measured, node.inputs)),
     ),
@@ -69,9 +67,8 @@ LIMITS = (
     Limit(
         name="float-range-of-size",
         operators=("Range",),
-        releases="all",
         reason="cannot bound a float Range up to a size that depends on the data",
-        source=_MEASURED,
+        source=BUILDS,
         run_on="8.5, rtx-1.7",
         applies=_counts_to_computed_size,
     ),

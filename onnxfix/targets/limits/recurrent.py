@@ -2,12 +2,11 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, is_used, named_input, producer
-from onnxfix.graph.analysis.constants import is_constant
+from onnxfix.graph import attribute, dims, is_constant, is_used, named_input, producer
 from onnxfix.graph.operators.recurrence import activations
 from onnxfix.graph.traits import RECURRENT
 from onnxfix.graph.walks import behind
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
 
 _SOURCE = "onnx-tensorrt 8.5 to 10.1, recurrent importers; TensorRT-RTX 1.7's builder"
@@ -42,25 +41,20 @@ LIMITS = (
     Limit(
         name="recurrent-mixed-activations",
         operators=RECURRENT,
-        releases="all",
         reason="needs the same activations in both directions",
-        source=_SOURCE,
         run_on="8.5, rtx-1.7",
         applies=_mixed_activations,
     ),
     Limit(
         name="lstm-input-forget",
         operators=("LSTM",),
-        releases="all",
         reason="cannot couple an LSTM's input and forget gates",
-        source=_SOURCE,
         run_on="8.5, rtx-1.7",
         applies=lambda node: attribute(node, "input_forget"),
     ),
     Limit(
         name="recurrent-layout",
         operators=RECURRENT,
-        releases="all",
         reason="ignores layout=1, and takes the batch for time",
         source=_SOURCE,
         applies=lambda node: attribute(node, "layout"),
@@ -71,7 +65,6 @@ LIMITS = (
         operators=RECURRENT,
         releases="10+, rtx",
         reason="takes sequence_lens only in FP32 when the network is strongly typed",
-        source=_SOURCE,
         run_on="rtx-1.7",
         applies=_ragged_half,
     ),
@@ -80,14 +73,13 @@ LIMITS = (
         operators=RECURRENT,
         releases="rtx",
         reason="cannot build a recurrent layer that reads a Cast from FP16 to FP32",
-        source="TensorRT-RTX 1.7's builder",
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=_follows_widening,
     ),
     Limit(
         name="lstm-clip",
         operators=("LSTM",),
-        releases="all",
         reason="also clips an LSTM's cell state, which onnxruntime does not",
         source="onnx-tensorrt 10.1, LSTM importer; the layers that TensorRT-RTX 1.7's parser makes",
         applies=lambda node: "clip" in node.attributes,

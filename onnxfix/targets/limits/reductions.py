@@ -6,9 +6,8 @@ import onnx_ir as ir
 
 from onnxfix.graph import attribute, dims, parameter
 from onnxfix.graph.traits import REDUCTIONS, TRANSFORMING_REDUCTIONS
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 
-_BUILT = "built with TensorRT-RTX 1.7"
 _PARSER = "onnx-tensorrt's importers, 8.5 to 10.1"
 
 
@@ -32,18 +31,14 @@ LIMITS = (
     Limit(
         name="reduce-bool",
         operators=("ReduceMax", "ReduceMin"),
-        releases="all",
         reason="cannot reduce bool",
-        source=f"{_PARSER}; {_BUILT}",
         run_on="8.5, rtx-1.7",
         applies=lambda node: node.inputs[0] and node.inputs[0].dtype == ir.DataType.BOOL,
     ),
     Limit(
         name="reduce-nothing",
         operators=TRANSFORMING_REDUCTIONS,
-        releases="all",
         reason="gets a reduction over no axes wrong: it skips the Abs, square or Log",
-        source=f"{_PARSER}; run on TensorRT-RTX 1.4",
         run_on="rtx-1.4",
         applies=reduces_nothing,
         silent=True,
@@ -51,9 +46,8 @@ LIMITS = (
     Limit(
         name="reduce-scalar",
         operators=REDUCTIONS,
-        releases="all",
         reason="cannot reduce a scalar",
-        source=_BUILT,
+        source=BUILDS,
         run_on="8.5, rtx-1.7",
         applies=lambda node: dims(node.inputs[0]) == () and not reduces_nothing(node),
     ),
@@ -62,7 +56,6 @@ LIMITS = (
         operators=("ReduceLogSumExp",),
         releases="8.5-10",
         reason="computes ReduceLogSumExp as Log(Sum(Exp(x))), which is infinite from x = 89",
-        source=_PARSER,
         applies=lambda node: not _is_empty(node) and not reduces_nothing(node),
         silent=True,
     ),
@@ -71,7 +64,7 @@ LIMITS = (
         operators=("ReduceLogSumExp",),
         releases="11+, rtx",
         reason="sums the exponentials of ReduceLogSumExp in FP16, which overflows from 65504 terms",
-        source="run on TensorRT-RTX 1.4",
+        source=BUILDS,
         run_on="rtx-1.4",
         applies=may_sum_past_fp16,
         silent=True,
@@ -79,7 +72,6 @@ LIMITS = (
     Limit(
         name="logsoftmax-underflow",
         operators=("LogSoftmax",),
-        releases="all",
         reason="computes LogSoftmax as Log(Softmax(x)), which is -inf for small probabilities",
         source=f"{_PARSER}; the layers that TensorRT-RTX 1.7 parses; run on TensorRT-RTX 1.4",
         run_on="rtx-1.4",
@@ -89,9 +81,8 @@ LIMITS = (
     Limit(
         name="softmax-vector",
         operators=("Softmax",),
-        releases="all",
         reason="has no Softmax of a vector",
-        source=_BUILT,
+        source=BUILDS,
         run_on="8.5, rtx-1.7",
         applies=lambda node: len(dims(node.inputs[0]) or ()) == 1 and (node.version or 13) >= 13,
     ),
@@ -100,7 +91,6 @@ LIMITS = (
         operators=REDUCTIONS,
         releases="8.5-8.6",
         reason="ignores noop_with_empty_axes, and reduces every axis",
-        source=_PARSER,
         run_on="8.5",
         applies=reduces_nothing,
         silent=True,
@@ -110,7 +100,6 @@ LIMITS = (
         operators=REDUCTIONS,
         releases="8.5-8.6",
         reason="takes an empty list of axes for none, where the standard says all",
-        source=_PARSER,
         applies=lambda node: parameter(node, "axes") == [] and not reduces_nothing(node),
         silent=True,
     ),

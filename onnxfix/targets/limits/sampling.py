@@ -2,8 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, rank_of
-from onnxfix.graph.analysis.constants import stored
+from onnxfix.graph import attribute, dims, rank_of, stored
 from onnxfix.graph.operators.resizing import (
     known_scales,
     listed_axes,
@@ -11,11 +10,9 @@ from onnxfix.graph.operators.resizing import (
     sizes_of,
     transformation,
 )
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
 
-_PARSER = "onnx-tensorrt 8.5 to 10.1, Resize importer"
-_BUILT = f"{_PARSER}; TensorRT-RTX 1.7's builder"
 _MISREAD = "onnx-tensorrt 8.5 to 10.1, GridSample importer; its pull request 1060; run on RTX 1.4"
 # TensorRT-RTX 1.7's parser knows opset 20's names.
 _OLD_MODE_NAMES = f"8.5+, {OLD_RTX}"
@@ -72,36 +69,28 @@ LIMITS = (
     Limit(
         name="resize-antialias",
         operators=("Resize",),
-        releases="all",
         reason="has no antialiasing",
-        source=_BUILT,
         run_on="8.5, rtx-1.7",
         applies=lambda node: attribute(node, "antialias"),
     ),
     Limit(
         name="resize-aspect-ratio",
         operators=("Resize",),
-        releases="all",
         reason="has no keep_aspect_ratio_policy but stretch",
-        source=_BUILT,
         run_on="rtx-1.7",
         applies=_aspect_ratio,
     ),
     Limit(
         name="resize-transformation",
         operators=("Resize",),
-        releases="all",
         reason="lacks this coordinate transformation",
-        source=_BUILT,
         run_on="8.5, rtx-1.7",
         applies=_refused_transformation,
     ),
     Limit(
         name="resize-tf-interpolation",
         operators=("Resize",),
-        releases="all",
         reason="interpolates tf_half_pixel_for_nn as half_pixel, half a pixel off",
-        source=_PARSER,
         applies=lambda node: (
             transformation(node) == "tf_half_pixel_for_nn" and attribute(node, "mode") != "nearest"
         ),
@@ -110,18 +99,14 @@ LIMITS = (
     Limit(
         name="resize-outer-axes",
         operators=("Resize", "Upsample"),
-        releases="all",
         reason="interpolates along the last three axes only, or two in cubic mode",
-        source=_BUILT,
         run_on="8.5, rtx-1.7",
         applies=_refused_outer_axes,
     ),
     Limit(
         name="resize-outer-cubic",
         operators=("Resize",),
-        releases="all",
         reason="interpolates cubically along the last two axes only, and does not check sizes",
-        source=_PARSER,
         applies=lambda node: sizes_of(node) and _changes_outer_axes(node, "cubic", 2),
         silent=True,
     ),
@@ -130,7 +115,6 @@ LIMITS = (
         operators=("Resize",),
         releases="10+, rtx",
         reason="takes axes neither with run-time scales nor with fixed sizes of a dynamic input",
-        source=_BUILT,
         run_on="rtx-1.7",
         applies=_refused_axes,
     ),
@@ -139,13 +123,11 @@ LIMITS = (
         operators=("Resize",),
         releases="8.5-8.6",
         reason="has no axes attribute on Resize",
-        source=_PARSER,
         applies=_some_axes,
     ),
     Limit(
         name="resize-integers",
         operators=("Resize",),
-        releases="all",
         reason="resizes only floats and INT8",
         source="onnx-tensorrt 8.5 to 10.1, docs/operators.md; TensorRT-RTX 1.7's builder",
         run_on="8.5, rtx-1.7",
@@ -155,9 +137,7 @@ LIMITS = (
     Limit(
         name="resize-old-nearest",
         operators=("Resize",),
-        releases="all",
         reason="rounds positions down where opset 10's nearest Resize, shrinking, rounds them up",
-        source=_PARSER,
         run_on="8.5",
         applies=_shrinks_at_opset_10,
         silent=True,
@@ -194,9 +174,8 @@ LIMITS = (
     Limit(
         name="grid-sample-rank",
         operators=("GridSample",),
-        releases="all",
         reason="has no GridSample of this rank",
-        source="TensorRT-RTX 1.7's builder",
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: rank_of(node) not in (0, 4, 5),
     ),
@@ -214,7 +193,6 @@ LIMITS = (
         operators=("RoiAlign",),
         releases="8.5-10",
         reason="takes an omitted sampling_ratio for 1, where the standard says 0",
-        source="onnx-tensorrt 8.5 to 10.1, RoiAlign importer",
         run_on="8.5",
         applies=lambda node: "sampling_ratio" not in node.attributes,
         silent=True,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxfix.graph import named_input
+from onnxfix.graph import dims, is_model_input, named_input, producer
 from onnxfix.graph.traits import (
     ARITHMETIC,
     COMMON_FUNCTIONS,
@@ -18,9 +18,8 @@ from onnxfix.graph.traits import (
     VIEWS,
     operator_set,
 )
-from onnxfix.graph.values import dims, is_model_input, producer
 from onnxfix.graph.walks import Test, reach, search_back, sources_of
-from onnxfix.targets.limit import Limit
+from onnxfix.targets.limit import BUILDS, Limit
 
 # The operators at which a size from data is known to fail.
 ANY_SIZE_INPUTS = {op: at for op, at in SIZE_INPUTS.items() if op not in ("OneHot", "Split")}
@@ -85,7 +84,7 @@ LIMITS = (
         operators=tuple(INTEGER_SIZE_INPUTS),
         releases="rtx",
         reason="takes a static input that a size follows from for a shape, which must be integer",
-        source="built with TensorRT-RTX 1.4 and 1.7",
+        source=BUILDS,
         run_on="rtx-1.4, rtx-1.7",
         applies=sizes_from_data,
     ),
@@ -94,7 +93,7 @@ LIMITS = (
         operators=tuple(ANY_SIZE_INPUTS),
         releases="8.5-8.6",
         reason="takes sizes only from shapes and integer inputs, and this one follows from data",
-        source="builds with TensorRT 8.5",
+        source=BUILDS,
         run_on="8.5",
         applies=_is_sized_by_data,
         advice="Compute the size on the host, and pass it as an integer input.",

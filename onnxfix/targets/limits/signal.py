@@ -2,11 +2,8 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, named_input
-from onnxfix.graph.analysis.constants import stored
-from onnxfix.targets.limit import Limit
-
-_SOURCE = "TensorRT-RTX 1.7's builder"
+from onnxfix.graph import attribute, dims, named_input, stored
+from onnxfix.targets.limit import BUILDS, Limit
 
 
 def _computed_window(node: ir.Node) -> bool:
@@ -18,27 +15,24 @@ LIMITS = (
     Limit(
         name="window-type",
         operators=("BlackmanWindow", "HammingWindow", "HannWindow"),
-        releases="all",
         reason="computes windows only as float32",
-        source="builds with TensorRT-RTX 1.7",
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: attribute(node, "output_datatype") != ir.DataType.FLOAT,
     ),
     Limit(
         name="stft-complex",
         operators=("STFT",),
-        releases="all",
         reason="has STFT only for real signals",
-        source=_SOURCE,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: (dims(named_input(node, 0)) or ())[2:] not in ((), (1,)),
     ),
     Limit(
         name="stft-window",
         operators=("STFT",),
-        releases="all",
         reason="needs STFT's window, frame step and frame length as initializers",
-        source=_SOURCE,
+        source=BUILDS,
         run_on="rtx-1.7",
         applies=_computed_window,
         advice="Export with a constant frame step and frame length.",

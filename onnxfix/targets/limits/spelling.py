@@ -2,8 +2,7 @@
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute
-from onnxfix.graph.analysis.constants import scalar, stored
+from onnxfix.graph import attribute, scalar, stored
 from onnxfix.graph.traits import RECURRENT
 from onnxfix.targets.limit import Limit
 
@@ -24,7 +23,6 @@ LIMITS = (
     Limit(
         name="dropout-training",
         operators=("Dropout",),
-        releases="all",
         reason="has no Dropout in training mode",
         source="the Dropout importer of onnx-tensorrt, 8.5 to 10.1; builds with TensorRT-RTX 1.7",
         run_on="8.5, rtx-1.7",
@@ -44,7 +42,6 @@ LIMITS = (
         operators=("Clip", "Conv", "ConvTranspose", "Gemm", "Slice", "Split", "Squeeze", "Trilu"),
         releases="8.5-8.6",
         reason="takes the empty name of an omitted last input for a tensor",
-        source="the importers of onnx-tensorrt 8.5 and 8.6",
         applies=lambda node: node.inputs[-1] is None,
     ),
     Limit(
@@ -61,7 +58,6 @@ LIMITS = (
         operators=("Constant",),
         releases="8.5-8.6",
         reason="reads the value_int of a Constant as 0, and its value_ints as empty",
-        source="the Constant importer of onnx-tensorrt 8.5 and 8.6",
         run_on="8.5",
         applies=lambda node: "value_int" in node.attributes or "value_ints" in node.attributes,
         silent=True,
@@ -71,7 +67,6 @@ LIMITS = (
         operators=("Shape",),
         releases="8.5-8.6",
         reason="ignores the start and end of Shape",
-        source="the Shape importer of onnx-tensorrt 8.5 and 8.6",
         run_on="8.5",
         applies=_takes_part,
         silent=True,

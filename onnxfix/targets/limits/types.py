@@ -4,8 +4,7 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
-from onnxfix.graph import dims, producer, schema
-from onnxfix.graph.analysis.constants import is_constant, stored
+from onnxfix.graph import dims, is_constant, producer, schema, stored
 from onnxfix.graph.io.mistyped import mixes_floats
 from onnxfix.targets.element_types import (
     ABSENT,
@@ -16,7 +15,7 @@ from onnxfix.targets.element_types import (
     REFUSED_OPERANDS,
     T,
 )
-from onnxfix.targets.limit import ANY_OPERATOR, Limit
+from onnxfix.targets.limit import ANY_OPERATOR, BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
 
 _BUILDS = "builds with TensorRT-RTX 1.4 and 1.7"
@@ -187,9 +186,8 @@ LIMITS = (
     Limit(
         name="mixed-floats",
         operators=(ANY_OPERATOR,),
-        releases="all",
         reason="needs its operands in one type, as ONNX does, and they mix FP32 with 16 bits",
-        source=_BUILDS,
+        source=BUILDS,
         run_on="rtx-1.4, rtx-1.7",
         applies=mixes_floats,
         advice="Convert the FP32 model with `apply --precision fp16`.",
@@ -197,7 +195,6 @@ LIMITS = (
     Limit(
         name="high-rank",
         operators=(ANY_OPERATOR,),
-        releases="all",
         reason=f"has no tensors of rank above {MAX_RANK}",
         source=f"{_BUILDS}; Dims::MAX_DIMS",
         run_on="8.5, rtx-1.4, rtx-1.7",

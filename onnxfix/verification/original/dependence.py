@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import runtime_inputs, subgraphs, walk
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, runtime_inputs, with_inner
 from onnxfix.graph.traits import SIZE_READERS
 from onnxfix.verification.compare import EXACT, container_of, difference
 
@@ -18,8 +17,8 @@ def data_outputs(model: ir.Model, names: Iterable[str]) -> list[str]:
     """Those of `names` that the graph computes from the values of its inputs, not only sizes."""
     reached: set[ir.Value | None] = set(runtime_inputs(model))
     for node in model.graph:
-        readers = (node, *(inner for body in subgraphs(node) for inner in walk(body)))
-        if any(n.op_type not in _READS_ONLY_SHAPES and reached & set(n.inputs) for n in readers):
+        readers = (each for each in with_inner(node) if each.op_type not in _READS_ONLY_SHAPES)
+        if any(reached.intersection(reader.inputs) for reader in readers):
             reached.update(node.outputs)
     fixed = {value.name for value in model.graph.outputs if value not in reached}
     return [name for name in names if not {name, container_of(name)} & fixed]

@@ -8,8 +8,7 @@ from functools import cache, partial
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, attribute, operator, walk
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array, Builder, attribute, operator, walk
 from onnxfix.graph.traits import REDUCTIONS, operator_set
 from onnxfix.runtime.cpu import Session
 from onnxfix.runtime.inputs.samples import Tensors
@@ -83,7 +82,7 @@ class NoiseMeter:
         names: Mapping[str, str] | None = None,
         seed: int = 1,
     ) -> list[Difference]:
-        """For each output and input that could be measured."""
+        """How far each output moves, on each input that could be run."""
         try:
             session = self.open_session(edit=edit, seed=seed)
         except WorkerError:

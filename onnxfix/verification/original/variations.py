@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.errors import InputError
-from onnxfix.graph.analysis.constants import Array
+from onnxfix.graph import Array
 from onnxfix.runtime.inputs.generate import Style, generate, integers, padded_mask
 from onnxfix.runtime.inputs.samples import Feeds, Tensors
 from onnxfix.runtime.inputs.shape_inputs import size_sources

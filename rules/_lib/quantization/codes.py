@@ -9,13 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, attribute, constant, dims, producer
-from onnxfix.graph.analysis.constants import Array, stored
+from onnxfix.graph import Array, Builder, Expr, attribute, constant, dims, producer, stored
 from onnxfix.targets.limits.quantization import SELECTING
 
-from ..numbers import as_weight
+from ..numbers import FLOAT, INT8, INT32, as_weight
 
-FLOAT, INT8, UINT8, INT32 = (ir.DataType[name] for name in ("FLOAT", "INT8", "UINT8", "INT32"))
 _OTHER_NATIVE_TYPES = (ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT4E2M1)
 _HELD = "quantization.held"
 # Below this, an int8 weight and its DequantizeLinear take more room than floats.

@@ -2,7 +2,7 @@
 
 from onnxfix.graph import Expr
 
-from .codes import FLOAT
+from ..numbers import FLOAT
 
 
 def quantize_dynamically(x: Expr) -> tuple[Expr, Expr, Expr]:

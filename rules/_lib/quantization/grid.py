@@ -5,15 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, constant, dims, producer
-from onnxfix.graph.analysis.constants import Array, stored
+from onnxfix.graph import Array, Builder, Expr, constant, dims, producer, stored
 from onnxfix.graph.editing.builder import NeedsOpset
 from onnxfix.graph.traits import LINEAR_LAYERS
 from onnxfix.rewrite import Declined
 
-from ..numbers import as_weight
+from ..numbers import FLOAT, INT8, UINT8, as_weight
 from ..types.minifloat import SMALL_FLOATS, round_to_minifloat
-from .codes import FLOAT, INT8, UINT8, Codes, codes_of, is_selected, select_again
+from .codes import Codes, codes_of, is_selected, select_again
 
 _FIRST_PER_AXIS_OPSET = 13
 
@@ -41,7 +40,7 @@ class Grid:
         return None if zero is None else zero.astype(np.float32)
 
     def int8_offset(self) -> int | None:
-        """What to take from the codes for them to be TensorRT's INT8; None if nothing would do."""
+        """The number to subtract from the codes to get TensorRT's INT8. None if there is none."""
         offset = {INT8: 0, UINT8: 128}.get(self.dtype)
         scale, zero = constant(self.scale.value), self.known_zero()
         if offset is None or scale is None or zero is None or self.block_size:

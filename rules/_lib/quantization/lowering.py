@@ -8,7 +8,7 @@ from onnxfix.rewrite import Context, Declined, Lowering
 class QuantizedLowering(Lowering):
     """Says whether INT8's speed survives the rewrite."""
 
-    # Before the rules for narrow integers, which would treat the codes as ordinary numbers.
+    # Before the rules for 8-bit integers, which would treat the codes as ordinary numbers.
     goes_first = True
 
     def keeps_speed(self, node: ir.Node, context: Context) -> bool:

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix.graph import Expr, constant, dims
+from onnxfix.graph import Array, Expr, constant, dims
 from onnxfix.graph.analysis.bounds import EXACT_IN_FLOAT
-from onnxfix.graph.analysis.constants import Array
 from onnxfix.rewrite import Declined
 
 from ..arrays import swap_axes
-from .codes import INT32, codes_of, numbers
+from ..numbers import INT32
+from .codes import codes_of, numbers
 
 _SPAN = 255
 _ALWAYS_EXACT_TERMS = 256  # 256 * 255 * 255 < 2^24

@@ -1,7 +1,7 @@
-"""Moving values between a type that TensorRT lacks and the one that carries it.
+"""Converts between a type that TensorRT lacks and its carrier: a wider type that it has.
 
-A rewritten node ends in a Cast back to its own type. The next node looks through that Cast, which
-then dies, so a chain is cast only at its two ends.
+A rewritten node ends in a Cast back to its own type. The next node skips that Cast, which is
+then unused, so a chain is cast only at its two ends.
 """
 
 import onnx_ir as ir
@@ -85,7 +85,7 @@ def from_carrier(x: Expr, dtype: ir.DataType) -> Expr:
 
 
 def mark_lossless(result: ir.Value) -> None:
-    """Record that the Cast which makes `result` only narrows a carrier."""
+    """Record that the Cast which makes `result` loses nothing."""
     cast = result.producer()
     assert cast is not None and cast.inputs[0] is not None
     cast.meta[LOSSLESS] = True

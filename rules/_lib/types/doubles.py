@@ -12,7 +12,7 @@ _TYPE_ATTRIBUTES = ("dtype", "output_datatype", "softmax_precision", "stash_type
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def narrow_doubles(model: ir.Model) -> None:
+def doubles_to_floats(model: ir.Model) -> None:
     for node in walk(model.graph):
         values = (*node.inputs, *node.outputs)
         if node.op_type == "BitCast" and any(v and v.dtype == T.DOUBLE for v in values):
