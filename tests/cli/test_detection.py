@@ -69,6 +69,12 @@ def test_the_python_package_is_found_by_its_metadata(place, detected, name, vers
     assert detected()[:2] == (target, False)
 
 
+def test_an_installed_release_that_is_newer_than_the_table_is_said_to_be(place, detected):
+    distribution(place, "tensorrt", "12.0.1")
+    target, _, source = detected()
+    assert target == "11" and "found TensorRT 12.0.1" in source and "newer than" in source
+
+
 def test_a_package_that_cannot_be_imported_is_found_in_either_interpreter(place, detected):
     (place / "tensorrt").mkdir()
     (place / "tensorrt" / "__init__.py").write_text('import driver\n__version__ = "8.5.2.2"\n')

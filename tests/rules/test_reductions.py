@@ -70,7 +70,7 @@ def test_bool_reduction_of_an_empty_set(operator, answer):
     assert run(rewrite(model).proto, {"x": np.zeros(0, bool)})[0].tolist() == [answer]
 
 
-@given(seeds, shapes(), st.sampled_from(TRANSFORMING_REDUCTIONS), st.booleans())
+@given(seeds, shapes(), st.sampled_from(sorted(TRANSFORMING_REDUCTIONS)), st.booleans())
 def test_reduction_over_no_axes(rng, shape, operator, has_axes):
     feeds = {"x": few_values(rng, shape, "float32", [np.inf])}
     body = f"y = {operator}<noop_with_empty_axes=1>({'x, axes' if has_axes else 'x'})"
@@ -78,7 +78,7 @@ def test_reduction_over_no_axes(rng, shape, operator, has_axes):
     assert_fixes("lower-trivial-reduction", model, feeds)
 
 
-@pytest.mark.parametrize("operator", REDUCTIONS)
+@pytest.mark.parametrize("operator", sorted(REDUCTIONS))
 def test_reduction_of_a_scalar(operator):
     model = at_opset(18, f"g (float x) => (float y) {{ y = {operator}(x) }}")
     samples = ({"x": np.array(value, "float32")} for value in (-2, 3))
