@@ -133,7 +133,8 @@ def build_failure(model, feeds=None):
 def run_engine(model, feeds, **plan):
     """The outputs of a real engine, in ONNX's order. Mark the test `gpu`."""
     with builder() as tensorrt:
-        assert _build(tensorrt, model, feeds, **plan) is None
+        if failure := _build(tensorrt, model, feeds, **plan):
+            raise failure
         outputs = tensorrt.run(feeds)
     for value in model.graph.output:
         if lacks_int64() and value.type.tensor_type.elem_type == onnx.TensorProto.INT64:

@@ -13,7 +13,7 @@ class Fp32Statistics(NodeRule):
 
     In an FP16 graph the square overflows from 256 up and vanishes below 0.0002. Casting round Pow
     and ReduceMean alone is not enough, because their mean overflows on the way back, so one region
-    runs through the root, after which the value fits again. The norm is then slower.
+    runs through the root, after which the value fits again.
     """
 
     name = "fp32-statistics"

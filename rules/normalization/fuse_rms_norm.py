@@ -13,7 +13,6 @@ class FuseRmsNorm(NodeRule):
     Both torch exporters leave RMSNorm spelled out, and its square overflows FP16 from 256 up. In a
     strongly typed build the operator keeps its statistics in FP32. It needs opset 23 and TensorRT
     11 or RTX, or 10.15 with --precision; otherwise scale-norm and fp32-statistics protect the norm.
-    It is slower than the spelled-out FP16 form, and no slower than FP32 statistics.
     """
 
     name = "fuse-rms-norm"

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from onnxfix.runtime.tensorrt.failures import EngineFailure
 from tests.rules.tensors import assert_engine_matches, model_of
 from tests.support import rewrite, run_engine
 
@@ -77,8 +78,9 @@ def test_lengths_of_a_static_shape_are_read_on_the_host():
 @pytest.mark.parametrize("name", REFUSED)
 def test_the_builder_refuses(name):
     model, feeds = case(REFUSED[name][0])
-    with pytest.raises(AssertionError, match="'built': False"):
+    with pytest.raises(EngineFailure) as refusal:
         run_engine(rewrite(model).proto, feeds)
+    assert refusal.value.phase != "engine" and "crashed" not in str(refusal.value)
 
 
 @pytest.mark.gpu("8.5")
