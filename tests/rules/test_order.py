@@ -64,6 +64,6 @@ def test_an_order_that_is_not_declared_makes_no_difference(target):
 
 def test_a_declared_order_does():
     example = parse(RULES["bypass-if"].example)
-    swapped = sorted(builtin_rules()[::-1], key=sweep_of)
+    swapped = sorted(builtin_rules(), key=lambda rule: (sweep_of(rule), rule.name == "bypass-if"))
     usual, other = (outcome(from_proto(example), r, "rtx", {}) for r in (builtin_rules(), swapped))
     assert len(usual[0]) < len(other[0])
