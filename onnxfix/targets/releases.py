@@ -48,7 +48,7 @@ OLD_RTX = "rtx-1.0-1.6"
 LIKELY_CLASSIC = "10.0"
 """What somebody who named no target, and has only the bundled TensorRT-RTX, may build with."""
 
-NEWEST_RTX = RELEASES[-1].names
+NEWEST_RTX = "rtx-{}.{}".format(*max(row.range.newest for row in RELEASES if row.range.rtx))
 TARGETS = tuple(dict.fromkeys(release.target for release in RELEASES))
 TARGETS_IN_WORDS = f"{', '.join(TARGETS[:-1])} or {TARGETS[-1]}"
 ONE_RELEASE_IN_WORDS = "one release such as 10.8 or rtx-1.4"
