@@ -8,6 +8,8 @@ The 5 GB rows need 15 GB of free space in TMPDIR.
 """
 
 import argparse
+import compileall
+import importlib.util
 import random
 import statistics
 import subprocess
@@ -213,11 +215,18 @@ def write_huge_model(path: Path, layers: int, width: int) -> Path:
 SECTIONS: list[Callable[[Path, Path], Iterator[str]]] = [rewriting, starting, scaling, many, huge]
 
 
+def compile_onnxfix() -> None:
+    """pip compiles the peers, and does not compile an editable install."""
+    for package in ("onnxfix", "onnxfix_rules"):
+        compileall.compile_dir(Path(importlib.util.find_spec(package).origin).parent, quiet=1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path)
     parser.add_argument("--only", nargs="+", choices=[section.__name__ for section in SECTIONS])
     arguments = parser.parse_args()
+    compile_onnxfix()
     print("| Work | onnxfix | Peer | Time ratio | Target |\n|---|---|---|---|---|")
     for section in SECTIONS:
         if not arguments.only or section.__name__ in arguments.only:
