@@ -120,7 +120,9 @@ def _build(tensorrt, model, feeds, **changes):
         file = ModelFile(path, load(path))
         plan = plan_build(file.model, profile_of_samples([feeds]), tf32=False)
         tensorrt.start_build(file, replace(plan, **changes))
-        return tensorrt.finish_build().failure
+        failure = tensorrt.finish_build().failure
+    assert not str(failure).startswith("the builder failed:"), failure  # an error in the worker
+    return failure
 
 
 def build_failure(model, feeds=None):

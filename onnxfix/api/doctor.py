@@ -54,10 +54,8 @@ def examine(settings: Settings) -> list[Component]:
 def _onnxruntime(settings: Settings) -> Component:
     with borrow(WORKER) as worker:
         try:
-            version, allows = (
-                worker.call("probe", settings.timeout)["version"],
-                "--verify reference",
-            )
+            version = worker.call("probe", settings.timeout)["version"]
+            allows = "--verify reference"
         except WorkerError as error:
             version, allows = None, f"importing it {error}"
     clash = _clash()

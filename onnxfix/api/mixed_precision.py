@@ -111,6 +111,6 @@ def _merged(
     message = f"{report.converted} of {total} float nodes run in {report.precision.upper()}"
     repaired = [hazard for hazard in found if hazard.fix == "safe"]
     changes = (*repaired, FindingKind.MIXED_PRECISION.finding(message, fix="safe"))
-    rewrites = [*outcome.rewrites, Rewrite(changes[-1].rule, None, changes)]
+    rewrites = [*outcome.rewrites, Rewrite(FindingKind.MIXED_PRECISION.value, None, changes)]
     remaining = [*outcome.findings, *(hazard for hazard in found if hazard.fix != "safe")]
     return Outcome(search.model, rewrites, remaining), report

@@ -33,8 +33,9 @@ def origin(node: ir.Node) -> str | None:
 
 def location_of(node: ir.Node | None) -> dict[str, Any]:
     """The fields with which a finding or a divergence names a node."""
-    readers = {"node": label, "operator": operator, "origin": origin}
-    return {field: node and read(node) for field, read in readers.items()}
+    if node is None:
+        return {"node": None, "operator": None}
+    return {"node": label(node), "operator": operator(node), "origin": origin(node)}
 
 
 def _module_path(node: ir.Node) -> str | None:

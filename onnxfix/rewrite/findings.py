@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxfix.errors import Declined
 from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph import location_of, walk
 from onnxfix.graph.walks import remembering
@@ -19,7 +18,8 @@ from onnxfix.targets.limit import violations
 class Unfixed(NamedTuple):
     node: ir.Node | None
     finding: Finding
-    refusal: Declined | None = None
+    refusal: str | None = None
+    """Why the rule declined."""
 
 
 def finding(rule: Rule, message: str, node: ir.Node | None, target: Target) -> Finding:

@@ -86,7 +86,7 @@ class _Run:
         self.rules = [rule for rule in rules if Rewrite(rule.name) not in self.banned]
         self.rewrites: list[Rewrite] = []
         self.unfixed: list[Unfixed] = []
-        self.opset_refusals: dict[int, Declined | None] = {}
+        self.opset_refusals: dict[int, str | None] = {}
         self.progress = Progress()
 
     def to_fixed_point(self) -> None:
@@ -202,7 +202,7 @@ class _Run:
             drawn = fix()
         except Declined as reason:
             advice = f"Not fixed: {reason}."
-            self.unfixed += [Unfixed(n, replace(f, advice=advice), reason) for n, f in faults]
+            self.unfixed += [Unfixed(n, replace(f, advice=advice), str(reason)) for n, f in faults]
             return False
         fix_kind: Final = "unsafe" if rule.unsafe else "safe"
         severity: Final = "warning" if rule.advisory else "error"

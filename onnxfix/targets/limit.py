@@ -29,7 +29,8 @@ class Limit:
     """The releases that have it, such as `8.5-10.1, rtx`."""
     reason: str
     """Follows the release's name: `has no antialiasing`."""
-    source: str = "the operator's importer in onnx-tensorrt, 8.5 to 10.1"
+    source: str = "the operator's importer in onnx-tensorrt"
+    """The default stands for those of `releases` that lie from 8.5 to 10.1."""
     run_on: str = ""
     """The releases whose builder or engine showed it. For the others it was only read."""
     applies: Callable[[ir.Node], object] = lambda node: True

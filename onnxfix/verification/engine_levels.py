@@ -140,10 +140,8 @@ class EngineLevels:
         if baseline.is_random:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
         claim = f"the engine matches the original on {found.gpu}"
-        gaps, tolerance = (
-            differences(baseline.expected, outputs),
-            tolerance_for(self.runtime.settings, trial.file),
-        )
+        gaps = differences(baseline.expected, outputs)
+        tolerance = tolerance_for(self.runtime.settings, trial.file)
         if any(gap.exceeds(tolerance) for gap in gaps) and baseline.repeat_on_one_thread():
             gaps = differences(baseline.expected, outputs)
         noises = self._noises(trial)

@@ -10,7 +10,7 @@ class SafeElu(NodeRule):
     TensorRT evaluates their negative side as exp(x) - 1. In FP16, exp(x) rounds to 1 or its
     neighbours for small x, so the difference keeps no digits. The rewrite uses exp(n) - 1 = 2t / (1
     - t) with t = tanh(n / 2) and n = min(x, 0), which cancels nothing and cannot overflow for large
-    x. It costs a few percent of the layer's time.
+    x. The layer takes up to a tenth longer.
     """
 
     name = "safe-elu"

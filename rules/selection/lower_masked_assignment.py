@@ -11,7 +11,7 @@ from .._lib import widened
 from .._lib.shapes import same_shape, starts_with
 
 _INDICES = Op("Transpose", Op("NonZero", "mask"))
-# Those that the tests cover, and Clip, whose bounds are scalars.
+# Clip's bounds are scalars. An operator that is left out only keeps its NonZero.
 _ELEMENTWISE = ELEMENTWISE - FLOAT_TESTS - {"Mean", "Mod", "ThresholdedRelu"} | {"Clip", "Identity"}
 _LONGEST_FORMULA = 200
 

@@ -80,7 +80,7 @@ def test_the_builder_refuses(name):
     model, feeds = case(REFUSED[name][0])
     with pytest.raises(EngineFailure) as refusal:
         run_engine(rewrite(model).proto, feeds)
-    assert refusal.value.phase != "engine" and "crashed" not in str(refusal.value)
+    assert not str(refusal.value).startswith(("the builder ", "the engine "))  # no crash or hang
 
 
 @pytest.mark.gpu("8.5")

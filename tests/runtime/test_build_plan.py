@@ -157,8 +157,8 @@ def test_a_worker_whose_engine_failed_is_replaced():
         first = tensorrt.worker._process
         with pytest.raises(EngineFailure):
             tensorrt.run({})
-        assert first.poll() is not None
-    assert installation().version
+        assert tensorrt._prepare().version
+        assert first.poll() is not None and tensorrt.worker._process is not first
 
 
 def test_a_missing_polygraphy_is_named():

@@ -13,7 +13,7 @@ from onnxfix.graph.walks import end_of
 _SUMS = MEANS | {"AveragePool", "ReduceSum"}
 _SQUARING = ("ReduceSumSquare", "ReduceL2")
 _P_NORMS = ("LpNormalization", "LpPool", "GlobalLpPool")
-SQUARE_REDUCTIONS = (*sorted(_SUMS), *_SQUARING, *_P_NORMS, "MeanVarianceNormalization")
+SQUARE_REDUCTIONS = (*_SUMS, *_SQUARING, *_P_NORMS, "MeanVarianceNormalization")
 
 KEEPS_ALL = VIEWS | {"Cast", "Expand", "Transpose"}
 """No element is dropped, so a sum of squares is still one."""

@@ -8,8 +8,7 @@ from onnxfix.errors import Declined
 from onnxfix.graph.analysis.constants import parameter
 from onnxfix.graph.editing.builder import Builder, NeedsOpset
 from onnxfix.graph.editing.expression import Expr
-from onnxfix.graph.labels import label
-from onnxfix.graph.opset.upgrade import Adapter
+from onnxfix.graph.opset.upgrade import Adapter, set_opset, stage_changes
 from onnxfix.graph.schemas import (
     attribute,
     attributes,
@@ -19,7 +18,6 @@ from onnxfix.graph.schemas import (
     schema,
     standard_default,
 )
-from onnxfix.graph.scopes import walk
 from onnxfix.graph.traits import REDUCTIONS
 
 # Every change of meaning between these two opsets is covered below.
@@ -46,27 +44,17 @@ def lower_opset(model: ir.Model, opset: int) -> None:
     current = opset_of(model)
     if opset < OLDEST_OPSET or current > NEWEST_OPSET:
         raise Declined(f"only opsets {OLDEST_OPSET} to {NEWEST_OPSET} can be converted")
-    if model.functions:
-        raise Declined("the model's local functions must be inlined first")
-    builders: list[Builder] = []
-    staged = []
-    try:
-        for node in walk(model.graph):
-            if _has_changed_since(node, opset):
-                builders.append(op := Builder(model, node, opset))
-                if results := _adapt(node, op):
-                    staged.append((op, dict(zip(node.outputs, results, strict=False))))
-    except (Declined, NeedsOpset) as reason:
-        for builder in builders:
-            builder.discard()
-        node = builders[-1].node
-        raise Declined(f"{node.op_type} node {label(node)!r} blocks it: {reason}") from None
-    for op, replacements in staged:
+
+    def adapt(node: ir.Node, op: Builder) -> list[Expr] | None:
+        try:
+            return _adapt(node, op)
+        except NeedsOpset as need:
+            raise Declined(str(need)) from None
+
+    staged = stage_changes(model, opset, lambda n: adapt if _has_changed_since(n, opset) else None)
+    for op, replacements in staged.items():
         op.replace({old: new for old, new in replacements.items() if old.name})
-    model.opset_imports[""] = opset
-    for node in walk(model.graph):
-        if not node.domain:
-            node.version = opset
+    set_opset(model, opset)
 
 
 def newer_parts(node: ir.Node, opset: int) -> list[str]:

@@ -33,34 +33,50 @@ def raise_opset(model: ir.Model, opset: int) -> None:
     """
     if opset > NEWEST_REVIEWED_OPSET:
         raise Declined(f"opset {opset} is past {NEWEST_REVIEWED_OPSET}, the newest conversion")
-    if model.functions:
-        raise Declined("the model's local functions must be inlined first")
     current = opset_of(model)
-    builders: list[Builder] = []
-    staged = []
+
+    def adapter_for(node: ir.Node) -> Adapter | None:
+        changes = _CHANGES.get(node.op_type, ()) if not node.domain else ()
+        return next((adapter for since, adapter in changes if current < since <= opset), None)
+
     try:
-        for node in walk(model.graph):
-            changes = _CHANGES.get(node.op_type, ()) if not node.domain else ()
-            if adapter := next((fn for since, fn in changes if current < since <= opset), None):
-                builders.append(op := Builder(model, node, opset))
-                if results := adapter(node, op):
-                    staged.append((op, dict(zip(node.outputs, results, strict=False))))
-    except (Declined, NeedsOpset) as reason:
-        for builder in builders:
-            builder.discard()
-        if isinstance(reason, NeedsOpset):
-            return raise_opset(model, reason.opset)
-        node = builders[-1].node
-        raise Declined(f"{node.op_type} node {label(node)!r} blocks it: {reason}") from None
-    for op, replacements in staged:
+        staged = stage_changes(model, opset, adapter_for)
+    except NeedsOpset as need:
+        raise_opset(model, need.opset)
+        return
+    for op, replacements in staged.items():
         op.replace(replacements)
-    model.opset_imports[""] = opset
+    set_opset(model, opset)
     needed_ir = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     model.ir_version = max(model.ir_version, needed_ir)
+
+
+def stage_changes(
+    model: ir.Model, opset: int, adapter_for: Callable[[ir.Node], Adapter | None]
+) -> dict[Builder, dict[ir.Value, Expr]]:
+    """Builds every node's form at `opset`, outside the graph. If one fails, none is kept."""
+    if model.functions:
+        raise Declined("the model's local functions must be inlined first")
+    staged: dict[Builder, dict[ir.Value, Expr]] = {}
+    try:
+        for node in walk(model.graph):
+            if adapter := adapter_for(node):
+                staged[op := Builder(model, node, opset)] = {}
+                staged[op].update(zip(node.outputs, adapter(node, op) or (), strict=False))
+    except (Declined, NeedsOpset) as reason:
+        for op in staged:
+            op.discard()
+        if isinstance(reason, NeedsOpset):
+            raise
+        raise Declined(f"{node.op_type} node {label(node)!r} blocks it: {reason}") from None
+    return {op: replacements for op, replacements in staged.items() if replacements}
+
+
+def set_opset(model: ir.Model, opset: int) -> None:
+    model.opset_imports[""] = opset
     for node in walk(model.graph):
         if not node.domain:
             node.version = opset
-    return None
 
 
 def _respell(node: ir.Node, op: Builder, **changes: object) -> list[Expr]:

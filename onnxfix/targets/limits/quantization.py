@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxfix.graph import attribute, constant, dims, is_constant, named_input, producer, stored
 from onnxfix.graph.traits import BLOCK_MOVES, SELECTIONS
 from onnxfix.graph.walks import behind, search_back
+from onnxfix.targets.capabilities import NO_INT8_CONVOLUTION
 from onnxfix.targets.limit import Limit
 from onnxfix.targets.releases import OLD_RTX
 
@@ -303,7 +304,7 @@ LIMITS = (
     *QDQ_LIMITS,
     _limit(
         name="int8-convolution",
-        releases=OLD_RTX,
+        releases=NO_INT8_CONVOLUTION,
         reason="has no INT8 convolution",
         source="the builder of TensorRT-RTX 1.4, run without a GPU",
         operators=("Conv", "ConvTranspose"),

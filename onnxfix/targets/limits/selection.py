@@ -21,7 +21,7 @@ from onnxfix.graph.traits import (
 from onnxfix.graph.walks import Test, reach, search_back, sources_of
 from onnxfix.targets.limit import BUILDS, Limit
 
-# The operators at which a size from data is known to fail.
+# The limits on sizes from data do not cover OneHot and Split.
 ANY_SIZE_INPUTS = {op: at for op, at in SIZE_INPUTS.items() if op not in ("OneHot", "Split")}
 INTEGER_SIZE_INPUTS = {op: at for op, at in ANY_SIZE_INPUTS.items() if op != "Resize"}
 _SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
