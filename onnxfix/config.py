@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxfix.errors import InputError
-from onnxfix.settings import OPTIONS, parse_options
+from onnxfix.settings import OPTIONS, kinds, parse_options
 
 
 def options_for(model: Path, config: Path | None = None) -> dict[str, Any]:
@@ -76,13 +76,19 @@ def _resolve(table: Mapping[str, Any], folder: Path, model: Path) -> dict[str, A
 
 def _parse(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     options = parse_options({key.replace("-", "_"): value for key, value in table.items()})
-    for name in (name for name in options if OPTIONS[name].kind.word is Path):
-        paths = options[name]
-        if isinstance(paths, Path):
-            options[name] = folder / paths if len(paths.parts) > 1 else paths
-        else:
-            options[name] = [folder / item if isinstance(item, Path) else item for item in paths]
+    for name, given in options.items():
+        if OPTIONS[name].kind is kinds.PATH and len(given.parts) == 1:
+            continue  # a program, which is looked for on PATH
+        options[name] = _relative_to(folder, given)
     return options
+
+
+def _relative_to(folder: Path, given: Any) -> Any:
+    if isinstance(given, tuple) and any(isinstance(item, Path) for item in given):
+        return [_relative_to(folder, item) for item in given]
+    if isinstance(given, dict):
+        return {name: _relative_to(folder, item) for name, item in given.items()}
+    return folder / given if isinstance(given, Path) else given
 
 
 def _matches(files: Any, folder: Path, model: Path) -> bool:

@@ -16,6 +16,10 @@ class FindingKind(enum.StrEnum):
     CLASSIC_PORTABILITY = "classic-portability", "A node suits the assumed target, not classic."
     DECLARED_SHAPES = "declared-shapes", "The rewrites rely on what the model only declares."
     FP16_HAZARD = "fp16-hazard", "The weights or constants show that FP16 can ruin a tensor."
+    BAKED_SIZE = "baked-size", "A size is declared dynamic, and a constant fixes it."
+    FOLDED_BATCH = "folded-batch", "A constant folds the items of a batch into another axis."
+    TENSOR_VOLUME = "tensor-volume", "At the given sizes, a tensor has 2^31 elements or more."
+    CONSTANT_INPUT = "constant-input", "An input should be a constant: see --bind."
     MIXED_PRECISION = "mixed-precision", "What --precision did, or that it found no plan.", False
     EDGE_SIZE = "edge-size", "The result differs at one size outside the profile.", False
     BAD_INPUT = "bad-input", "In SARIF and GitHub output, a model that cannot be read.", False

@@ -59,7 +59,9 @@ def apply(
         loaded = load(path)
         _prepare(destination, loaded)
         earlier_renames = len(recorded_renames(loaded))
-        outcome, plan = fix(path, loaded, settings, choice, result)
+        if (fixed := fix(path, loaded, settings, choice, result)) is None:
+            return replace(result, exit_code=1)
+        outcome = fixed.outcome
         result.changes, result.findings = changes_in(outcome), outcome.findings
         result.renamed_outputs = recorded_renames(outcome.model)[earlier_renames:]
         failure = result.verification.failure
@@ -69,8 +71,13 @@ def apply(
     unfinished = has_errors(result.findings) or bool(result.undone)
     result.exit_code = int(unfinished or falls_short(result.verification, settings))
     if result.output is not None and failure is None:
-        build = (result.output, outcome.model, plan, target)
+        build = (result.output, outcome.model, fixed.plan, target)
         result.next_command, result.next_note = build_command(*build)
+        if result.next_command and fixed.examples:
+            example = (
+                f"the sizes are only an example: choose {', '.join(fixed.examples)} with --dim"
+            )
+            result.next_note = f"{example}; {result.next_note}"
         if result.precision is not None and target.is_weakly_typed:
             command = polygraphy_command(*build)
             result.precision = replace(result.precision, polygraphy_command=command)

@@ -119,7 +119,10 @@ def _reproduce(runtime: Runtime, answer: Conclusion, path: Path, sources: Source
     inputs, other = companions(path)
     between_models = answer.method == "models"
     no_shapes: dict[str, Any] = {option: {} for option in SHAPE_OPTIONS}
-    again = replace(runtime, settings=replace(runtime.settings, inputs=(inputs,), **no_shapes))
+    again = replace(
+        runtime,
+        settings=replace(runtime.settings, inputs=(inputs,), data_loader_script=None, **no_shapes),
+    )
     for culprit in _on_each_sample(answer.culprit):
         nodes, notes = write_repro(culprit, path, between_models, sources)
         answer.notes += notes

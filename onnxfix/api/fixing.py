@@ -1,14 +1,16 @@
 """The part of `apply` that rewrites, verifies, and undoes what is wrong."""
 
-from dataclasses import replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxfix.api.mixed_precision import convert_and_verify, convert_unverified
-from onnxfix.api.rewriting import invalid_onnx, make_rewriter, unasked_repairs
-from onnxfix.graph import runtime_inputs
+from onnxfix.api.reshaping import Reshaping
+from onnxfix.api.rewriting import check_names, invalid_onnx, make_rewriter, unasked_repairs
+from onnxfix.errors import InputError
 from onnxfix.graph.io.load import load
 from onnxfix.graph.io.stamp import record_rules
 from onnxfix.progress import announce
@@ -18,13 +20,10 @@ from onnxfix.rewrite import Context
 from onnxfix.rewrite.discovery import builtin_rules
 from onnxfix.rewrite.runner import Outcome
 from onnxfix.rewrite.undo import Rewriter
-from onnxfix.runtime.inputs.generate import generate
-from onnxfix.runtime.inputs.profile import Profile, profile_of_samples, profile_of_shapes
-from onnxfix.runtime.inputs.samples import read_samples
-from onnxfix.runtime.inputs.shape_inputs import shape_inputs
-from onnxfix.runtime.inputs.sizes import requested_shapes, shape_ladder
+from onnxfix.runtime.inputs.profile import unverified_profile
+from onnxfix.runtime.inputs.samples import shapes_of, user_samples
 from onnxfix.runtime.model_file import ModelFile
-from onnxfix.runtime.runtime import open_runtime
+from onnxfix.runtime.runtime import Runtime, open_runtime
 from onnxfix.runtime.tensorrt.detection import TargetChoice
 from onnxfix.runtime.tensorrt.plan import BuildPlan, plan_build
 from onnxfix.settings import Settings, Shapes
@@ -32,49 +31,87 @@ from onnxfix.verification.grading import Mismatch
 from onnxfix.verification.verifier import Verdict, Verifier
 
 
+@dataclass
+class Fixed:
+    outcome: Outcome
+    plan: BuildPlan
+    examples: list[str]
+    """The dimensions whose sizes in the plan are only an example."""
+
+
 def fix(
     path: Path, model: ir.Model, settings: Settings, choice: TargetChoice, result: Result
-) -> tuple[Outcome, BuildPlan]:
-    target, plan, tf32 = choice.target, None, True
-    requested = requested_shapes(model, settings)
-    repairs = unasked_repairs(Context(model, target, settings))
+) -> Fixed | None:
+    """None if the inputs cannot be changed as asked, and then the result's findings say why."""
+    check_names(model, settings)
+    repairs = unasked_repairs(Context(model, choice.target, settings))
+    own = model if settings.verify == "none" else load(path)
+    reshaping = Reshaping(path, own, settings, choice.target, partial(_sample_shapes, settings))
+    if reshaping.is_refused:
+        result.findings, result.undone = reshaping.outcome.findings, reshaping.undone
+        return None
     if settings.verify == "none":
-        profile = _unverified_profile(model, settings, requested)
-        rewriter = make_rewriter(path, model, settings, target)
-        announce("rewriting")
-        outcome = rewriter.run()
-        outcome, result.precision = convert_unverified(outcome, path, settings, target)
+        fixed = _fix_unverified(reshaping, choice, result)
     else:
-        with open_runtime(settings, target) as runtime:
-            verifier = Verifier(runtime, ModelFile(path, model))
-            rewriter = make_rewriter(path, load(path), settings, target)
-            outcome, verdict, result.precision = _fix_and_verify(rewriter, verifier)
-            result.verification, plan = verdict.verification, verdict.plan
-            profile, tf32 = verifier.baseline.profile, verifier.allows_tf32
-    result.undone = rewriter.undone
+        with open_runtime(settings, choice.target) as runtime:
+            fixed = _fix_verified(runtime, ModelFile(path, model), reshaping, choice, result)
+    outcome = fixed.outcome
     reported = {rewrite.rule for rewrite in outcome.rewrites}
     outcome.rewrites[:0] = [repair for repair in repairs if repair.rule not in reported]
     builds = result.verification.status("build") == "passed"
     for invalid in invalid_onnx(outcome, settings):
         outcome.findings.append(replace(invalid, severity="warning") if builds else invalid)
     if outcome.rewrites:
-        record_rules(outcome.model, (rewrite.rule for rewrite in outcome.rewrites), target.name)
-    return outcome, plan or plan_build(outcome.model, profile, choice.libraries, tf32)
+        record_rules(outcome.model, (r.rule for r in outcome.rewrites), choice.target.name)
+    return fixed
 
 
-def _unverified_profile(model: ir.Model, settings: Settings, requested: list[Shapes]) -> Profile:
-    """The profile that verification would start from."""
-    shapes: list[Shapes] = []
-    vectors = []
-    for sample in read_samples(settings.inputs, runtime_inputs(model)):
-        shapes.append({name: array.shape for name, array in sample.items()})
-        vectors.append({name: array for name, array in sample.items() if array.ndim <= 1})
-    if requested or not shapes:
-        shapes += next(shape_ladder(model, requested))
-    if not vectors and shape_inputs(model):
-        vectors = [generate(model, sizes, seed) for seed, sizes in enumerate(shapes)]
-    profile = profile_of_shapes(shapes, requested[1] if requested else None)
-    return replace(profile, values=profile_of_samples(vectors).values) if vectors else profile
+def _sample_shapes(settings: Settings, model: ir.Model) -> list[Shapes]:
+    """None are read if they suit only the model that a later rule makes."""
+    with suppress(InputError):
+        return [shapes_of(sample) for sample in user_samples(settings, model)]
+    return []
+
+
+def _fix_unverified(reshaping: Reshaping, choice: TargetChoice, result: Result) -> Fixed:
+    settings = reshaping.settings
+    profile, sizes = unverified_profile(reshaping.outcome.model, settings)
+    examples, rewriter = sizes.examples(), make_rewriter(reshaping)
+    announce("rewriting")
+    outcome = rewriter.run()
+    outcome, result.precision = convert_unverified(outcome, reshaping, settings, choice.target)
+    reshaping.join(outcome)
+    result.undone = [*reshaping.undone, *rewriter.undone]
+    return Fixed(outcome, plan_build(outcome.model, profile, choice.libraries), examples)
+
+
+def _fix_verified(
+    runtime: Runtime,
+    original: ModelFile,
+    reshaping: Reshaping,
+    choice: TargetChoice,
+    result: Result,
+) -> Fixed:
+    with ExitStack() as stack:
+        reshaped = None
+        if reshaping.changes:
+            staged = stack.enter_context(runtime.staged(reshaping.outcome.model))
+            reshaped = ModelFile(staged.path, load(staged.path))
+        verifier, rewriter = (
+            Verifier(runtime, original, reshaped=reshaped),
+            make_rewriter(reshaping),
+        )
+        outcome, verdict, result.precision = _fix_and_verify(rewriter, verifier)
+        is_wrong = verdict.failed == "equivalence" and reshaping.unasked
+        if is_wrong and reshaped and (reason := verifier.judge("equivalence")(reshaped.model)):
+            return _fix_verified(
+                runtime, original, reshaping.without_unasked(reason), choice, result
+            )
+    reshaping.join(outcome)
+    result.verification, result.undone = verdict.verification, [*reshaping.undone, *rewriter.undone]
+    profile, tf32 = verifier.profile, verifier.allows_tf32
+    plan = verdict.plan or plan_build(outcome.model, profile, choice.libraries, tf32)
+    return Fixed(outcome, plan, verifier.baseline.sizes.examples())
 
 
 def _fix_and_verify(

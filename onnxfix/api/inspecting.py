@@ -16,6 +16,7 @@ from onnxfix.runtime.runtime import open_runtime
 from onnxfix.runtime.tensorrt.detection import choose_target
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.settings import Options, make_settings
+from onnxfix.sizing.description import describe
 from onnxfix.verification.original.baseline import Baseline
 
 
@@ -30,7 +31,8 @@ def inspect(model: ModelSource, **options: Unpack[Options]) -> Result:
     result = choice.result("inspect", source_name(model))
     with on_disk(model) as path, open_runtime(settings, choice.target) as runtime:
         loaded, tensorrt = load(path), runtime.tensorrt
-        profile = Baseline(runtime, ModelFile(path, loaded)).profile
+        baseline = Baseline(runtime, ModelFile(path, loaded))
+        profile, result.dimensions = baseline.profile, describe(baseline.sizes.solution)
         if reason := tensorrt.installation.cannot_build:
             raise InputError(f"inspect needs TensorRT: {reason}")
         try:

@@ -1,11 +1,9 @@
 """The part of `apply` that changes precision, after the rules have run."""
 
-from pathlib import Path
-
+from onnxfix.api.reshaping import Reshaping
 from onnxfix.errors import InputError
 from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph import all_values
-from onnxfix.graph.io.load import load
 from onnxfix.graph.io.stamp import recorded_precision
 from onnxfix.precision.hazards import hazards
 from onnxfix.precision.search import PrecisionSearch
@@ -23,16 +21,16 @@ _EDGE_SIZES_NAMED = 3
 
 
 def convert_unverified(
-    outcome: Outcome, path: Path, settings: Settings, target: Target
+    outcome: Outcome, reshaping: Reshaping, settings: Settings, target: Target
 ) -> tuple[Outcome, PrecisionReport | None]:
     found = hazards(outcome.model, settings, target)
     search = _requested(outcome, found, settings, target)
     if search is None:
         outcome.findings += found
         return outcome, None
-    if settings.inputs:
+    if settings.has_samples:
         with open_runtime(settings, target) as runtime:
-            search.calibrate(runtime, load(path))
+            search.calibrate(runtime, reshaping.again())
     search.apply_plan()
     return _merged(outcome, search, found)
 
@@ -47,7 +45,7 @@ def convert_and_verify(
     settings, target = verifier.settings, verifier.runtime.target
     found = hazards(outcome.model, settings, target)
     search = _requested(outcome, found, settings, target)
-    if search is None or outcome.rewrites:
+    if search is None or outcome.rewrites or verifier.subject is not verifier.original:
         with verifier.runtime.staged(outcome.model) as candidate:
             verdict = verifier.verify(candidate, exact=True, up_to="reference" if search else "run")
         outcome.findings += map(_edge_size, verdict.tolerated[:_EDGE_SIZES_NAMED])
@@ -56,7 +54,7 @@ def convert_and_verify(
         if search is None or verdict.failed == "equivalence":
             outcome.findings += found
             return outcome, verdict, None
-    search.calibrate(verifier.runtime, verifier.original.model)
+    search.calibrate(verifier.runtime, verifier.subject.model)
     verdict = search.convert_within_budget(verifier)
     converted, report = _merged(outcome, search, found)
     failure = verdict.verification.failure

@@ -35,6 +35,7 @@ def inputs_of(models: Iterable[object], options: Mapping[str, Any]) -> Iterator[
         yield from (Input(file, "the weights") for file in weight_files(path))
     for option in OPTIONS:
         given = options.get(option)
+        given = list(given.values()) if isinstance(given, Mapping) else given
         for item in given if isinstance(given, list | tuple) else [given]:
             if isinstance(item, Path):
                 yield Input(item, f"--{option.replace('_', '-')}")

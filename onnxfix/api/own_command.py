@@ -4,9 +4,9 @@ from pathlib import Path
 
 from onnxfix.api import shell
 from onnxfix.settings import OPTIONS, Settings
-from onnxfix.settings.kinds import SHAPES
+from onnxfix.settings.kinds import DIMENSIONS, SHAPES
 
-SHAPE_OPTIONS = [name for name, option in OPTIONS.items() if option.kind is SHAPES]
+SHAPE_OPTIONS = [name for name, option in OPTIONS.items() if option.kind in (SHAPES, DIMENSIONS)]
 
 
 def onnxfix_command(verb: str, model: str, flags: list[str], settings: Settings) -> str:
@@ -18,7 +18,11 @@ def onnxfix_command(verb: str, model: str, flags: list[str], settings: Settings)
     if verb == "check":
         settings = Settings()  # it takes no samples
     words += [f"--inputs={item}" for item in settings.inputs if isinstance(item, Path)]
-    for option in SHAPE_OPTIONS:
+    words += [
+        f"--dim={name}={low}:{usual}:{high}" for name, (low, usual, high) in settings.dim.items()
+    ]
+    given |= {"data-loader-script": settings.data_loader_script}
+    for option in (option for option in SHAPE_OPTIONS if option != "dim"):
         for name, shape in getattr(settings, option).items():
             words.append(f"--{option.replace('_', '-')}={name}:{list(shape)}".replace(", ", ","))
     if verb == "diagnose":

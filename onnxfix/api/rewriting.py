@@ -1,23 +1,24 @@
 """The part that `check` and `apply` share: the same rules, run in the same way."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxfix.api.reshaping import Reshaping
 from onnxfix.errors import InputError, did_you_mean
 from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph import walk
-from onnxfix.graph.io.load import load, repairs_of
+from onnxfix.graph.io.load import repairs_of
+from onnxfix.graph.io.stamp import recorded_reshaping
 from onnxfix.graph.io.validity import invalidity
+from onnxfix.graph.values import runtime_inputs
 from onnxfix.results import Finding
 from onnxfix.rewrite import Context, ModelRule
 from onnxfix.rewrite.assumptions import CautiousRewriter
-from onnxfix.rewrite.discovery import builtin_rules, select_rules
+from onnxfix.rewrite.discovery import builtin_rules
 from onnxfix.rewrite.runner import Outcome, Rewrite
 from onnxfix.rewrite.undo import Rewriter
 from onnxfix.settings import Settings
-from onnxfix.targets import Target
 
 _DONE_BY_LOADING = (
     "densify-weights",
@@ -28,14 +29,20 @@ _DONE_BY_LOADING = (
 )
 
 
-def make_rewriter(path: Path, model: ir.Model, settings: Settings, target: Target) -> Rewriter:
-    """`model` is `path`, loaded. The first run consumes it, and each later one loads a new copy."""
+def check_names(model: ir.Model, settings: Settings) -> None:
+    """That the tensors which options name exist."""
     _check_renames(model, settings)
     _check_barriers(model, settings)
-    unused = [model]
+
+
+def make_rewriter(reshaping: Reshaping) -> Rewriter:
+    """The first run consumes the reshaped model, and each later one makes a new copy."""
+    unused, settings = [reshaping.outcome.model], reshaping.settings
     return CautiousRewriter(
-        lambda trusted: Context(unused.pop() if unused else load(path, trusted), target, settings),
-        select_rules(settings),
+        lambda trusted: Context(
+            unused.pop() if unused else reshaping.again(trusted), reshaping.target, settings
+        ),
+        reshaping.other_rules,
         may_trust=FindingKind.DECLARED_SHAPES not in settings.ignore,
     )
 
@@ -86,16 +93,18 @@ def _check_barriers(model: ir.Model, settings: Settings) -> None:
 def _check_renames(model: ir.Model, settings: Settings) -> None:
     unnamed = repairs_of(model).unnamed_outputs
     outputs = ["" if v.name in unnamed else v.name or "" for v in model.graph.outputs]
-    inputs = {value.name for value in model.graph.inputs}
+    inputs, record = [value.name or "" for value in model.graph.inputs], recorded_reshaping(model)
+    known = [*(value.name or "" for value in runtime_inputs(model)), *outputs]
     for old, new in settings.rename.items():
-        if old not in outputs and new in outputs:
+        if old not in known and (new in known or new in record.bound):
             continue  # an earlier run did it
-        if old not in outputs:
+        if old not in known:
             raise InputError(
-                f"--rename: the model has no output {old!r}; it has "
-                f"{', '.join(map(repr, outputs))}.{did_you_mean(old, outputs)}"
+                f"--rename: the model has no output {old!r}, and no such input; it has "
+                f"{', '.join(map(repr, known))}.{did_you_mean(old, known)}"
             )
-        if old in inputs or outputs.count(old) > 1:
+        if [*inputs, *outputs].count(old) > 1:
             raise InputError(f"--rename: {old!r} also names an input or another output")
-        if new in inputs or (new in outputs and new not in settings.rename):
+        is_freed = old in outputs and new in outputs and new in settings.rename
+        if new != old and new in (*inputs, *outputs) and not is_freed:
             raise InputError(f"--rename: the model already has an input or output {new!r}")

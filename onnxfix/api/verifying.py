@@ -3,10 +3,13 @@
 from dataclasses import replace
 from typing import Unpack
 
+import onnx_ir as ir
+
 from onnxfix.api.quiet import quietly
 from onnxfix.api.sources import ModelSource, on_disk, source_name
 from onnxfix.errors import InputError
 from onnxfix.graph.io.load import load
+from onnxfix.graph.io.stamp import recorded_reshaping
 from onnxfix.results import Result, Verification
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import open_runtime
@@ -24,8 +27,11 @@ def verify(original: ModelSource, candidate: ModelSource, **options: Unpack[Opti
     choice = choose_target(settings)
     with on_disk(original) as original_path, on_disk(candidate) as candidate_path:
         first, second = (ModelFile(path, load(path)) for path in (original_path, candidate_path))
+        notes = _restrictions(first.model, second.model)
         with open_runtime(settings, choice.target) as runtime:
-            verification = Verifier(runtime, first, second).verify(second, exact=False).verification
+            verifier = Verifier(runtime, first, second, second if notes else None)
+            verification = verifier.verify(second, exact=False).verification
+    verification = replace(verification, notes=(*notes, *verification.notes))
     proved = verification.level != "none" and not falls_short(verification, settings)
     return replace(
         choice.result("verify", source_name(candidate)),
@@ -33,6 +39,25 @@ def verify(original: ModelSource, candidate: ModelSource, **options: Unpack[Opti
         verification=verification,
         exit_code=int(not proved),
     )
+
+
+def _restrictions(original: ir.Model, candidate: ir.Model) -> list[str]:
+    """What onnxfix did to the candidate's inputs, which the comparison follows."""
+    before, after = recorded_reshaping(original), recorded_reshaping(candidate)
+    notes = [f"Input {r.old!r} is now {r.new!r}." for r in after.renamed[len(before.renamed) :]]
+    notes += [
+        f"Input {n!r} was compared only at its bound value."
+        for n in after.bound
+        if n not in before.bound
+    ]
+    notes += [
+        f"{n!r} was compared only at {size}."
+        for n, size in after.frozen.items()
+        if n not in before.frozen
+    ]
+    if after.batch and not before.batch:
+        notes.append(f"The original ran on each batch in parts of {after.batch.size}.")
+    return notes
 
 
 def falls_short(verification: Verification, settings: Settings) -> bool:

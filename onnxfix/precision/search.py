@@ -5,7 +5,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnxfix.graph import label, runtime_inputs
+from onnxfix.graph import label
 from onnxfix.graph.io.stamp import record_precision
 from onnxfix.precision.calibration import measure_peaks
 from onnxfix.precision.operators import data_inputs
@@ -16,7 +16,7 @@ from onnxfix.precision.source import DTYPES, admit_bf16, source_of
 from onnxfix.precision.summary import summarize
 from onnxfix.progress import announce
 from onnxfix.results.precision import PrecisionReport
-from onnxfix.runtime.inputs.samples import read_samples
+from onnxfix.runtime.inputs.samples import user_samples
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.tensorrt.weak_typing import shorten_pins
 from onnxfix.runtime.worker import WorkerError
@@ -55,9 +55,9 @@ class PrecisionSearch:
 
     def calibrate(self, runtime: Runtime, original: ir.Model) -> None:
         """Only real samples count as evidence that a tensor is small."""
-        if runtime.settings.inputs and self._precision == "fp16":
+        if runtime.settings.has_samples and self._precision == "fp16":
             announce("measuring ranges")
-            samples = read_samples(runtime.settings.inputs, runtime_inputs(original))
+            samples = user_samples(runtime.settings, original)
             self._planner.peaks, self._samples = measure_peaks(runtime, self._source.model, samples)
 
     def apply_plan(self) -> None:

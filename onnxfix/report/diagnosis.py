@@ -1,10 +1,10 @@
 """A diagnosis and an inspection, as sentences and rows that every view shares."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from onnxfix.results import Result
 from onnxfix.results.diagnosis import Cause, Divergence
-from onnxfix.results.inspection import Inspection
+from onnxfix.results.inspection import Dimension, Inspection
 
 CAUSES: dict[Cause, str] = {
     "operator": "one operator is computed wrongly",
@@ -60,6 +60,14 @@ def binding_table(inspection: Inspection) -> list[tuple[str, ...]]:
         positions = (binding.onnx_position, binding.engine_position)
         cells = ("-" if position is None else str(position) for position in positions)
         rows.append((*cells, binding.kind, binding.dtype, str(list(binding.shape)), binding.name))
+    return rows
+
+
+def dimension_table(dimensions: Sequence[Dimension]) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [("name", "kind", "axes", "sizes")]
+    for found in dimensions:
+        more = f" and {len(found.axes) - 1} more" if len(found.axes) > 1 else ""
+        rows.append((found.name, found.kind, found.axes[0] + more, found.rule))
     return rows
 
 

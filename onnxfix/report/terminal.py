@@ -10,6 +10,7 @@ from onnxfix.report.diagnosis import (
     binding_table,
     diagnosis_rows,
     diagnosis_verdict,
+    dimension_table,
     inspection_verdict,
     layer_table,
 )
@@ -73,7 +74,8 @@ def verdict(result: Result) -> str:
     if result.command != "apply":
         return f"Verification failed at level {failure.level}." if failure else f"{proof}."
     if result.output is None:
-        return "Nothing was written, because the comparison failed."
+        cause = "the comparison failed" if failure else "the inputs cannot be changed as asked"
+        return f"Nothing was written, because {cause}."
     if failure is not None:
         return f"Wrote {result.output}, but it does not build."
     if not result.changes and result.output == result.model:
@@ -104,6 +106,8 @@ def _lines(result: Result) -> Iterator[Text]:
     yield from _verification(result.verification)
     for label, sentence in diagnosis_rows(result):
         yield line((f"  {label:9}", _ROW_STYLES.get(label, "cyan")), sentence)
+    if result.dimensions:
+        yield from _table("Dimensions", dimension_table(result.dimensions))
     if result.inspection is not None:
         yield line(f"This is {result.inspection.summary}.")
         yield from _table("Bindings", binding_table(result.inspection))

@@ -17,6 +17,18 @@ class Binding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Dimension:
+    """A dynamic size of the model's inputs."""
+
+    name: str
+    kind: Literal["free", "tied", "fixed"]
+    rule: str
+    """What the graph needs of it, in words."""
+    axes: tuple[str, ...]
+    """Each as INPUT:AXIS."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     name: str
     kind: str

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -13,12 +12,13 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxfix.errors import Declined, InputError, first_line
+from onnxfix.errors import Declined, InputError
 from onnxfix.graph.declarations import is_trusted, set_trust
 from onnxfix.graph.io.load import external_files, from_proto, repairs_of
 from onnxfix.graph.io.save import MAX_INLINE_BYTES, large_bytes
 from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.rewrite.rule import Rule, Stage
+from onnxfix.scripts import import_script
 
 _ENTRY_POINTS = ("fix", "rule", "rewrite", "apply", "transform")
 
@@ -92,7 +92,7 @@ class SurgeonFunction(Transform):
 
 def load_rule_file(path: Path, rules_in: Callable[[ModuleType], list[Rule]]) -> list[Rule]:
     """The native rules in a user's file, or else its one GraphSurgeon function."""
-    module = _import(path)
+    module = import_script(path)
     if native := rules_in(module):
         return native
     functions = dict(_graph_functions(module))
@@ -103,19 +103,6 @@ def load_rule_file(path: Path, rules_in: Callable[[ModuleType], list[Rule]]) -> 
             f"and found {len(functions)} such functions; call the one to run fix(graph)"
         )
     return [SurgeonFunction(path, next(iter(named or functions.values())))]
-
-
-def _import(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"onnxfix_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"{path}: no such Python file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))  # leaves no __pycache__
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{path}: importing it raised {first_line(error)}") from None
-    return module
 
 
 def _graph_functions(module: ModuleType) -> Iterator[tuple[str, Callable[[Any], Any]]]:

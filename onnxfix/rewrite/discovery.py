@@ -64,6 +64,17 @@ def selectors(rule: Rule) -> set[str]:
     return {rule.name, family, *(name for name, group in _GROUPS.items() if family in group)}
 
 
+def requested_rules(settings: Settings) -> set[str]:
+    """Those that change the inputs because an option asks for it, whatever is ignored."""
+    options = {
+        "rename-inputs": settings.rename,
+        "bind-inputs": settings.bind,
+        "dynamic-batch": settings.dynamic_batch,
+        "freeze-shapes": settings.freeze,
+    }
+    return {name for name, given in options.items() if given}
+
+
 def select_rules(settings: Settings) -> list[Rule]:
     """The rules to run, in order: onnxsim, the user's, then the built-in ones, stage by stage."""
     custom: list[Rule] = [Simplify()] if settings.simplify else []
@@ -73,9 +84,12 @@ def select_rules(settings: Settings) -> list[Rule]:
     _check_names([*custom, *builtin], settings)
     # What a selected rule needs is implied, and so are the rules that the user supplied.
     implied = {RAISE_OPSET: True, "name-outputs": settings.rename, "barrier": settings.barrier}
-    wanted = {*settings.select, *(name for name, needed in implied.items() if needed)}
+    asked = requested_rules(settings)
+    wanted = {*settings.select, *asked, *(name for name, needed in implied.items() if needed)}
     chosen = [rule for rule in builtin if not settings.select or selectors(rule) & wanted]
-    kept = (r for r in (*custom, *chosen) if not selectors(r) & set(settings.ignore))
+    kept = (
+        r for r in (*custom, *chosen) if r.name in asked or not selectors(r) & set(settings.ignore)
+    )
     return sorted(kept, key=sweep_of)
 
 

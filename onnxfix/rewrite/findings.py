@@ -34,12 +34,14 @@ def assumption(fault: Finding, fact: str) -> Finding:
     return replace(fault, message=message, severity="warning", blocks_build=False)
 
 
+def located(unfixed: Sequence[Unfixed]) -> list[Finding]:
+    return [replace(f, **location_of(node)) for node, f, _ in unfixed if node is None or node.graph]
+
+
 @remembering()
 def with_unsupported(unfixed: Sequence[Unfixed], context: Context) -> list[Finding]:
     """The rules' own findings, and one for each other node that the target would refuse."""
-    findings = [
-        replace(f, **location_of(node)) for node, f, _ in unfixed if node is None or node.graph
-    ]
+    findings = located(unfixed)
     if context.settings.wants(FindingKind.CLASSIC_PORTABILITY):
         findings += _unportable(context)
     if not context.settings.wants(FindingKind.UNSUPPORTED):

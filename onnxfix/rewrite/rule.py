@@ -1,15 +1,15 @@
 """What a rule is."""
 
 import enum
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import onnx_ir as ir
 
 from onnxfix.errors import Declined
-from onnxfix.graph import Builder, Expr
-from onnxfix.settings import Options, Settings
+from onnxfix.graph import Builder, Expr, label, operator
+from onnxfix.settings import Options, Settings, Shapes
 from onnxfix.targets import Target
 from onnxfix.targets.limit import MISSING_OPERATOR, all_limits, violations
 
@@ -41,6 +41,8 @@ class Context:
     """An opset that a rewrite is waiting for, and the operator that needs it."""
     assumptions: list[str] = field(default_factory=list)
     """What the rewrite in progress takes for granted."""
+    sample_shapes: Callable[[ir.Model], Sequence[Shapes]] = lambda model: ()
+    """Reads the shapes of the user's samples. It gives none in `check`, or after the first step."""
 
     def assume(self, fact: str) -> None:
         """Call this in `fix` when the rewrite is exact only if `fact` holds. The result warns."""
@@ -53,6 +55,16 @@ class Fault:
 
     message: str
     node: ir.Node | None = None
+
+
+class DeclinedAt(Declined):
+    """A `ModelRule` names the node that stops it."""
+
+    def __init__(self, node: ir.Node | None, reason: str) -> None:
+        super().__init__(
+            reason if node is None else f"at {operator(node)} node {label(node)!r}, {reason}"
+        )
+        self.node = node
 
 
 class Rule:

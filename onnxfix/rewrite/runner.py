@@ -22,9 +22,18 @@ from onnxfix.results import Finding
 from onnxfix.results.figures import Picture
 from onnxfix.rewrite.custom import Transform
 from onnxfix.rewrite.discovery import RAISE_OPSET, sweep_of
-from onnxfix.rewrite.findings import Unfixed, assumption, finding, with_unsupported
+from onnxfix.rewrite.findings import Unfixed, assumption, finding, located, with_unsupported
 from onnxfix.rewrite.picture import picture
-from onnxfix.rewrite.rule import Context, Lowering, ModelRule, NodeRule, Replacement, Rule, Stage
+from onnxfix.rewrite.rule import (
+    Context,
+    DeclinedAt,
+    Lowering,
+    ModelRule,
+    NodeRule,
+    Replacement,
+    Rule,
+    Stage,
+)
 from onnxfix.rewrite.termination import Progress
 
 
@@ -63,15 +72,20 @@ def run_rules(
     rules: Sequence[Rule],
     banned: Collection[Rewrite] = (),
     limit: int | None = None,
+    is_final: bool = True,
 ) -> Outcome:
-    """Apply `rules`, except for the `banned` rewrites. With `limit`, stop after that many."""
+    """Apply `rules`, except for the `banned` rewrites. With `limit`, stop after that many.
+
+    Unless it `is_final`, other rules will follow, so nodes that the target refuses are no findings.
+    """
     run = _Run(context, rules, banned, limit)
     try:
         run.to_fixed_point()
     except _LimitReached:
         return Outcome(context.model, run.rewrites, [])
     assumed = [found for rewrite in run.rewrites for found in rewrite.assumptions]
-    return Outcome(context.model, run.rewrites, with_unsupported(run.unfixed, context) + assumed)
+    findings = with_unsupported(run.unfixed, context) if is_final else located(run.unfixed)
+    return Outcome(context.model, run.rewrites, findings + assumed)
 
 
 class _Run:
@@ -202,7 +216,10 @@ class _Run:
             drawn = fix()
         except Declined as reason:
             advice = f"Not fixed: {reason}."
-            self.unfixed += [Unfixed(n, replace(f, advice=advice), str(reason)) for n, f in faults]
+            at = reason.node if isinstance(reason, DeclinedAt) else None
+            self.unfixed += [
+                Unfixed(n or at, replace(f, advice=advice), str(reason)) for n, f in faults
+            ]
             return False
         fix_kind: Final = "unsafe" if rule.unsafe else "safe"
         severity: Final = "warning" if rule.advisory else "error"

@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from onnxfix.graph import attribute, operator, runtime_inputs, walk
 from onnxfix.graph.io.load import load
 from onnxfix.graph.io.save import save
+from onnxfix.runtime.adapter import Adapter
 from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.scratch import Scratch
@@ -37,9 +39,10 @@ class Session:
         original_names: Mapping[str, str] | None = None,
         seed: int = 1,
         threads: int = 0,
+        adapter: Adapter | None = None,
     ) -> None:
         """With 0 `threads`, onnxruntime chooses."""
-        self._threads = threads
+        self._threads, self._adapter = threads, adapter
         self._worker, self._timeout, self._file = worker, timeout, file
         self._path, self._action = file.path, "open"
         self._inputs = runtime_inputs(file.model)
@@ -67,6 +70,10 @@ class Session:
         self.fallback = f"({second_refusal}), so onnx.reference ran it"
 
     def run(self, feeds: Tensors, timeout: float = math.inf) -> Tensors:
+        run = partial(self._run, timeout=timeout)
+        return run(feeds) if self._adapter is None else self._adapter.run(run, feeds)
+
+    def _run(self, feeds: Tensors, timeout: float) -> Tensors:
         # Each sample must see the random generators in the same state.
         if self._worker.memo.get("open") is not self or self._file.random:
             self._open()

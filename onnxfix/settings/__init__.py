@@ -59,13 +59,13 @@ class Settings:
         "Real samples: .npz, .npy, a folder of them, test_data_set_* or Polygraphy JSON.",
     )
     shape: Shapes = _option(
-        kinds.SHAPES, _RUNNING, "Input shapes, as x:1x3x64x64 or x:[1,3,64,64].", "SHAPES"
+        kinds.SHAPES, _ALL, "Input shapes, as x:1x3x64x64 or x:[1,3,64,64].", "SHAPES"
     )
     min_shapes: Shapes = _option(
-        kinds.SHAPES, _RUNNING, "The smallest shapes that the engine must take.", "SHAPES"
+        kinds.SHAPES, _ALL, "The smallest shapes that the engine must take.", "SHAPES"
     )
-    opt_shapes: Shapes = _option(kinds.SHAPES, _RUNNING, "Those that it is tuned for.", "SHAPES")
-    max_shapes: Shapes = _option(kinds.SHAPES, _RUNNING, "The largest.", "SHAPES")
+    opt_shapes: Shapes = _option(kinds.SHAPES, _ALL, "Those that it is tuned for.", "SHAPES")
+    max_shapes: Shapes = _option(kinds.SHAPES, _ALL, "The largest.", "SHAPES")
     select: tuple[str, ...] = _option(
         kinds.WORDS, _REWRITING, "Run only these rules or families.", "RULES"
     )
@@ -75,7 +75,9 @@ class Settings:
     unsafe: bool = _option(
         kinds.SWITCH, _REWRITING, "Also run rules that change inputs or outputs, or are not exact."
     )
-    rename: Mapping[str, str] = _option(kinds.RENAMES, _REWRITING, "Rename an output.", "OLD=NEW")
+    rename: Mapping[str, str] = _option(
+        kinds.RENAMES, _REWRITING, "Rename an input or an output.", "OLD=NEW"
+    )
     simplify: bool = _option(kinds.SWITCH, _REWRITING, "Run onnxsim first, as a verified rule.")
     rule: tuple[Path, ...] = _option(
         kinds.PATHS, _REWRITING, "A file with your GraphSurgeon function or rule.", runs_code=True
@@ -115,6 +117,31 @@ class Settings:
         "Use the TensorRT that is installed in this interpreter.",
         runs_code=True,
     )
+    dim: Mapping[str, tuple[int, int, int]] = _option(
+        kinds.DIMENSIONS, _ALL, "Sizes by dimension name, for every input.", "NAME=N|MIN:OPT:MAX"
+    )
+    freeze: bool = _option(
+        kinds.SWITCH, _REWRITING, "Make the given sizes static, and fold what follows from them."
+    )
+    dynamic_batch: bool = _option(
+        kinds.SWITCH, _REWRITING, "Free the first axis of a model with a fixed batch."
+    )
+    bind: Mapping[str, Any] = _option(
+        kinds.CONSTANTS,
+        (*_REWRITING, "verify"),
+        "Make an input a constant.",
+        "INPUT=VALUE|FILE.npy",
+    )
+    data_loader_script: Path | None = _option(
+        kinds.SCRIPT,
+        _RUNNING,
+        "Real samples from the load_data() of a Python file, as in Polygraphy.",
+        runs_code=True,
+    )
+
+    @property
+    def has_samples(self) -> bool:
+        return bool(self.inputs or self.data_loader_script)
 
     @property
     def budget(self) -> float:

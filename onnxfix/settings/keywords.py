@@ -28,3 +28,8 @@ class Options(TypedDict, total=False):
     tolerance: float
     timeout: float
     tensorrt_python: PathLike
+    dim: str | Sequence[str] | Mapping[str, int | str | Sequence[int]]
+    freeze: bool
+    dynamic_batch: bool
+    bind: str | Sequence[str] | Mapping[str, Any]
+    data_loader_script: PathLike

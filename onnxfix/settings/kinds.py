@@ -1,5 +1,6 @@
 """The kinds of value that an option can have, and how each is checked."""
 
+import json
 import math
 import os
 import re
@@ -91,7 +92,7 @@ def _renames(value: Any) -> dict[str, str]:
         raise ValueError("expected OLD=NEW")
     new_names = [new for _, new in pairs]
     if not all(new_names) or len(set(new_names)) != len(pairs) or len(dict(pairs)) != len(pairs):
-        raise ValueError("each output needs one new name, of its own and not empty")
+        raise ValueError("each name needs one new name, of its own and not empty")
     return dict(pairs)
 
 
@@ -115,15 +116,73 @@ def _shapes(value: Any) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+_LARGEST_SIZE = 2**31 - 1
+# A name may hold commas and colons, so one flag takes several only as `a=1,b=2`.
+_NEXT_DIMENSION = re.compile(r"(?<=\d)\s*,(?=[^=]+=)")
+
+
+def _assignments(value: Any, form: str, split: Callable[[str], list[str]]) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return [(_text(name), given) for name, given in value.items()]
+    pairs = [part.partition("=")[::2] for item in _items(value) for part in split(_text(item))]
+    if malformed := [name for name, given in pairs if not name.strip() or not given.strip()]:
+        raise ValueError(f"expected {form}, not {malformed[0]!r}")
+    return [(name.strip().strip("'\""), given.strip()) for name, given in pairs]
+
+
+def _dimensions(value: Any) -> dict[str, tuple[int, int, int]]:
+    found: dict[str, Any] = {}
+    for name, given in _assignments(value, "NAME=N or NAME=MIN:OPT:MAX", _NEXT_DIMENSION.split):
+        parts = given.split(":") if isinstance(given, str) else _items(given)
+        words = [str(part).strip() for part in parts]
+        if len(words) not in (1, 3) or not all(re.fullmatch("[0-9]{1,10}", word) for word in words):
+            raise ValueError(f"expected {name}=N or {name}=MIN:OPT:MAX, not {given!r}")
+        sizes = [*map(int, words)] * (3 // len(words))
+        if sizes != sorted(sizes) or sizes[-1] > _LARGEST_SIZE:
+            raise ValueError(f"{name!r} must grow from min through opt to max, and stay below 2^31")
+        if found.setdefault(name, tuple(sizes)) != tuple(sizes):
+            raise ValueError(f"{name!r} is given two different sizes")
+    return found
+
+
+_BARE_POINT = re.compile(r"(?<!\d)\.")
+
+
+def _constants(value: Any) -> dict[str, Any]:
+    pairs = _assignments(value, "INPUT=VALUE or INPUT=FILE.npy", lambda text: [text])
+    if len(dict(pairs)) != len(pairs):
+        raise ValueError("an input is given two values")
+    return {name: _constant(given) for name, given in pairs}
+
+
+def _constant(given: Any) -> Any:
+    if isinstance(given, os.PathLike) or (
+        isinstance(given, str) and given.lower().endswith(".npy")
+    ):
+        return _path(given)
+    if not isinstance(given, str):
+        return given
+    try:
+        numbers = json.loads(f"[{_BARE_POINT.sub('0.', given.lower())}]")
+    except (ValueError, RecursionError):
+        raise ValueError(f"expected true, false, numbers or FILE.npy, not {given!r}") from None
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
 TARGET = Kind(_target, "str")
 SWITCH = Kind(_flag, "bool", bool)
 POSITIVE = Kind(_positive, "float", float)
 PATH = Kind(_path, "PathLike", Path)
+SCRIPT = Kind(_path, "PathLike", Path)
 PATHS = Kind(_paths, "PathLike | Sequence[PathLike]", Path, repeats=True)
 WORDS = Kind(_words, "Sequence[str]", repeats=True)
 NAMES = Kind(lambda value: tuple(map(_text, _items(value))), "Sequence[str]", repeats=True)
 RENAMES = Kind(_renames, "Mapping[str, str]", repeats=True)
 SHAPES = Kind(_shapes, "str | Sequence[str] | Mapping[str, Sequence[int]]", repeats=True)
+DIMENSIONS = Kind(
+    _dimensions, "str | Sequence[str] | Mapping[str, int | str | Sequence[int]]", repeats=True
+)
+CONSTANTS = Kind(_constants, "str | Sequence[str] | Mapping[str, Any]", repeats=True)
 SAMPLES = Kind(
     _samples, "PathLike | Sequence[PathLike | Mapping[str, Any]] | Mapping[str, Any]", Path, True
 )

@@ -14,6 +14,8 @@ CUMSUM_AS_LOOP = "8.5-10"
 """The parser turns CumSum into a loop over the elements."""
 ONE_NAMESPACE = "8.5-10.1"
 """Separate subgraphs cannot use the same name for a tensor."""
+EVERY_TENSOR_UNDER_2_31 = "8.5-8.6"
+"""Later releases keep that limit on the elements of a tensor for some layers, convolutions too."""
 ONE_PLUGIN_FLAG = "8.5"
 """trtexec has --plugins, and neither --staticPlugins nor --dynamicPlugins."""
 

@@ -9,11 +9,9 @@ from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.worker import WorkerDied, WorkerError
 from onnxfix.verification.audit import Audit
 from onnxfix.verification.compare import Difference, differences, worst
-from onnxfix.verification.grading import Mismatch, Trial, explanation, graded
+from onnxfix.verification.grading import GROSS_ERROR, Mismatch, Trial, explanation, graded
 from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.original.variations import Variation
-
-_GROSS_ERROR = 0.1
 
 
 @dataclass
@@ -50,10 +48,11 @@ class CpuComparison:
         if plugins := trial.file.plugins:
             claim += f", apart from the plugin nodes ({', '.join(plugins)})"
         step = graded(baseline, "reference", trial, run.sampled, tolerance, claim, baseline.noises)
-        trial.varied = len(run.varied)
-        limit = max(tolerance, _GROSS_ERROR) if audit else tolerance
+        trial.varied = sum(not variation.is_corner for variation, _ in run.varied)
+        limit = max(tolerance, GROSS_ERROR) if audit else tolerance
         for mismatch in self._mismatches(run, limit) if step.status != "failed" else ():
-            if not self._tolerates(mismatch):
+            is_optional = mismatch.variation.is_corner and self._is_foreign
+            if not is_optional and not self._tolerates(mismatch):
                 return Step(level="reference", status="failed", detail=mismatch.detail)
             trial.tolerated.append(mismatch)
         return step

@@ -1,6 +1,6 @@
 """The levels `build` and `run`: what the installed TensorRT makes of a candidate."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -16,8 +16,8 @@ from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.targets import Target
 from onnxfix.targets.limit import violations
-from onnxfix.verification.compare import EXACT, differences, tolerance_for
-from onnxfix.verification.grading import Trial, graded
+from onnxfix.verification.compare import EXACT, differences, tolerance_for, worst
+from onnxfix.verification.grading import GROSS_ERROR, Trial, explanation, graded
 from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.original.noise import Noise
 from onnxfix.verification.stand_in import SupportGap, find_gap
@@ -53,7 +53,9 @@ class EngineLevels:
     def stands_in(self) -> bool:
         return not self.installation.target.releases.overlaps(self.target.releases)
 
-    def start(self, trial: Trial, run: bool, allows_tf32: bool = True) -> None:
+    def start(
+        self, trial: Trial, run: bool, allows_tf32: bool = True, is_wide: bool = False
+    ) -> None:
         """The build goes on alongside the caller. `run` is whether the engine is to be run."""
         file, found = trial.file, self.installation
         if found.cannot_build:
@@ -61,7 +63,10 @@ class EngineLevels:
         strict = self._tf32_has_failed or tolerance_for(self.runtime.settings, file) <= EXACT
         runs = run and self._why_not_run(file) is None
         tf32 = allows_tf32 and not (runs and strict and may_use_tf32(file.model))
-        trial.plan = plan_build(file.model, self.baseline.profile, found.libraries, tf32)
+        baseline = self.baseline
+        trial.is_wide = is_wide and baseline.wide_profile != baseline.profile
+        profile = baseline.wide_profile if trial.is_wide else baseline.profile
+        trial.plan = plan_build(file.model, profile, found.libraries, tf32)
         self.tensorrt.start_build(file, trial.plan)
 
     def finish(self, trial: Trial, run: bool) -> list[Step]:
@@ -92,9 +97,50 @@ class EngineLevels:
         step = attempt.run
         if step and step.status != "passed" and attempt.differing and self._uses_tf32(trial):
             self._tf32_has_failed = True
-            self.start(trial, run)
+            self.start(trial, run, is_wide=trial.is_wide)
             return self._attempt(trial, run)
+        if (
+            trial.is_wide
+            and trial.plan is not None
+            and (fault := self._fault_of_width(trial, attempt))
+        ):
+            wide = trial.plan.profile
+            self.start(trial, run, trial.plan.tf32)
+            attempt = self._attempt(trial, run)
+            if attempt.failed:  # the profile was not to blame
+                trial.plan = replace(trial.plan, profile=wide)
+            else:
+                trial.narrowed = fault.rstrip(".")
         return attempt
+
+    def _fault_of_width(self, trial: Trial, attempt: _Attempt) -> str | None:
+        """A failure that the sizes which onnxfix added to the profile may have caused."""
+        is_explained = attempt.node is not None and violations(attempt.node, self._builder)
+        if attempt.unparsed or is_explained:
+            return None
+        if failed := [step.detail for step in attempt.steps if step.status == "failed"]:
+            return failed[0]
+        has_run = attempt.run is not None and attempt.run.status == "passed"
+        return next(self._faults_at_corners(trial), None) if has_run else None
+
+    def _faults_at_corners(self, trial: Trial) -> Iterator[str]:
+        baseline, noises = self.baseline, self._noises(trial)
+        tolerance = tolerance_for(self.runtime.settings, trial.file)
+        limit = max(tolerance, GROSS_ERROR) if trial.file.reduced else tolerance
+        for sample, corner in enumerate(baseline.corners, len(baseline.samples)):
+            try:
+                outputs = trial.as_original(self.tensorrt.run(corner.feeds))
+            except EngineFailure as failure:
+                yield f"with {corner.change}, {failure}"
+                return
+            gaps = (
+                replace(gap, sample=sample) for gap in differences([corner.expected], [outputs])
+            )
+            excess = (
+                g for g in gaps if g.exceeds(limit) and not (trial.file.reduced and g.discrete)
+            )
+            if wrong := [gap for gap in excess if not explanation(gap, limit, noises)]:
+                yield f"with {corner.change}, in the engine {worst(wrong)}"
 
     def _build(self, trial: Trial) -> _Attempt:
         found, step = self.installation, partial(Step, level="build")

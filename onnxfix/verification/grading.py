@@ -21,6 +21,8 @@ from onnxfix.verification.original.variations import Variation
 
 # When noise alone accounts for this much, a match within it shows nothing.
 _MEANINGLESS = 0.25
+GROSS_ERROR = 0.1
+"""What reduced precision may cost on an input that its plan was not made for."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Trial:
     varied: int = 0
     """How many variations the last comparison on the CPU ran."""
     tolerated: list[Mismatch] = field(default_factory=list)
+    is_wide: bool = False
+    """Its engine has the baseline's wide profile."""
+    narrowed: str | None = None
+    """How the engine failed with that profile, if it then passed with the other."""
 
     def as_original(self, outputs: Tensors) -> Tensors:
         return renamed(outputs, self.names)
@@ -94,6 +100,8 @@ def explanation(gap: Difference, tolerance: float, noises: Sequence[Noise]) -> N
 
 def _doubt(baseline: Baseline, trial: Trial) -> str | None:
     """Why a match would prove nothing."""
+    if baseline.doubt:
+        return baseline.doubt
     if dropped := baseline.dropped_outputs:
         return f"output {dropped[0]!r} comes after a plugin of unknown shape, so was not compared"
     outputs = {name for sample in baseline.expected for name in sample}

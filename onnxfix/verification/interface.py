@@ -1,5 +1,7 @@
 """Lines a candidate's inputs and outputs up with the original's."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from onnxfix.graph import runtime_inputs
@@ -22,9 +24,15 @@ def original_output_names(original: ir.Model, candidate: ir.Model) -> tuple[dict
 
 
 def interface_change(
-    original: ir.Model, candidate: ir.Model, names: dict[str, str], types_may_change: bool
+    original: ir.Model,
+    candidate: ir.Model,
+    names: dict[str, str],
+    types_may_change: bool,
+    input_names: Mapping[str, str],
 ) -> str | None:
-    inputs = {value.name: value for value in runtime_inputs(original)}
+    """`names` and `input_names` give the original's name for the candidate's outputs and inputs."""
+    own = {value.name: value for value in runtime_inputs(original)}
+    inputs = own | {new: own[old] for new, old in input_names.items()}
     outputs = {value.name: value for value in original.graph.outputs}
     for value in runtime_inputs(candidate):
         if value.name not in inputs:

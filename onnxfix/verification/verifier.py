@@ -12,6 +12,7 @@ from onnxfix.graph.io.load import is_text
 from onnxfix.graph.io.validity import invalidity
 from onnxfix.progress import announce
 from onnxfix.results import LEVELS, Level, Step, Verification
+from onnxfix.runtime.inputs.profile import Profile
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.simulation.rounding import may_use_tf32
@@ -39,16 +40,22 @@ class Verdict:
 
 class Verifier:
     def __init__(
-        self, runtime: Runtime, original: ModelFile, foreign: ModelFile | None = None
+        self,
+        runtime: Runtime,
+        original: ModelFile,
+        foreign: ModelFile | None = None,
+        reshaped: ModelFile | None = None,
     ) -> None:
         """`original` must not change. `foreign` is the candidate, if onnxfix did not make it, and
-        --tolerance applies to it."""
+        --tolerance applies to it. Candidates take the inputs of `reshaped`, if there is one."""
         settings = self.settings = runtime.settings
         self.runtime, self.original = runtime, original
-        self._foreign = foreign
+        self._foreign, self._reshaped, self.subject = foreign, reshaped, reshaped or original
         self._float_tolerance = (settings.tolerance if foreign else None) or EXACT
         self._last: Trial | None = None
         self.allows_tf32 = True
+        self._narrowed: str | None = None
+        """Why the profile covers only the given sizes and the samples."""
         self.tolerates: Callable[[Mismatch], bool] = lambda mismatch: False
         """Which differences on a variation are reported, and do not fail the comparison."""
         wanted = settings.verify
@@ -62,8 +69,12 @@ class Verifier:
 
     @cached_property
     def baseline(self) -> Baseline:
-        explored = [self.original, *filter(None, [self._foreign])]
-        return Baseline(self.runtime, self.original, explored)
+        explored = list(dict.fromkeys(filter(None, [self.subject, self._foreign])))
+        return Baseline(self.runtime, self.original, explored, self._reshaped)
+
+    @property
+    def profile(self) -> Profile:
+        return self.baseline.profile if self._narrowed else self.baseline.wide_profile
 
     @cached_property
     def _comparison(self) -> CpuComparison:
@@ -84,14 +95,14 @@ class Verifier:
             self._last = self._trial(candidate)
         trial = self._last
         levels = [level for level in self.levels if LEVELS.index(level) <= LEVELS.index(up_to)]
-        changed = interface_change(
-            self.original.model, candidate.model, trial.names, self.settings.unsafe or not exact
-        )
-        allowed_tf32 = self.allows_tf32
+        changed = self._interface_change(trial, self.settings.unsafe or not exact)
+        started_with = self.allows_tf32, self._narrowed
         if "build" in levels and not changed:
-            self._engines.start(trial, "run" in levels, self.allows_tf32)
+            self._engines.start(trial, "run" in levels, self.allows_tf32, not self._narrowed)
         first, check = self._reference(trial, exact, changed)
-        if "build" in levels and allowed_tf32 and not self.allows_tf32:
+        corners = (mismatch.detail for mismatch in trial.tolerated if mismatch.variation.is_corner)
+        self._narrowed = self._narrowed or next(corners, None)
+        if "build" in levels and started_with != (self.allows_tf32, self._narrowed):
             self.runtime.tensorrt.abandon_build()
             return self.verify(candidate, exact=exact, up_to=up_to)
         if first.status == "failed":
@@ -102,6 +113,7 @@ class Verifier:
         else:
             rest = self._engines.finish(trial, run="run" in levels) if "build" in levels else []
             rest += map(self._not_asked, LEVELS[1 + len(rest) :])
+            self._narrowed = self._narrowed or trial.narrowed
         verification = self._summary([first, *rest], trial, "build" in levels)
         failure = verification.failure
         failed: Check | None = None
@@ -118,8 +130,7 @@ class Verifier:
             with self.runtime.staged(model) as candidate:
                 trial = self._trial(candidate)
                 if check == "equivalence":
-                    unsafe = self.settings.unsafe
-                    changed = interface_change(self.original.model, model, trial.names, unsafe)
+                    changed = self._interface_change(trial, self.settings.unsafe)
                     steps = [self._equivalence(trial, changed)]
                 elif check == "precision":
                     steps = [self._precision(trial)]
@@ -134,6 +145,11 @@ class Verifier:
         names, guessed = original_output_names(self.original.model, candidate.model)
         notes = ["Outputs whose names differ were matched by position."] if guessed else []
         return Trial(candidate, names, notes)
+
+    def _interface_change(self, trial: Trial, types_may_change: bool) -> str | None:
+        adapter, models = self.baseline.adapter, (self.original.model, trial.file.model)
+        inputs = {} if adapter is None else {new: old for old, new in adapter.names.items()}
+        return interface_change(*models, trial.names, types_may_change, inputs)
 
     def _reference(self, trial: Trial, exact: bool, changed: str | None) -> tuple[Step, Check]:
         if exact or changed or not trial.file.reduced:
@@ -199,6 +215,12 @@ class Verifier:
         notes = [*baseline.notes, *trial.notes]
         if not self.allows_tf32:
             notes.append(f"TF32 alone gives an error of {self._tf32_error:.2g}, so it must be off.")
+        if self._narrowed:
+            notes.append(
+                f"The profile covers only the sizes that work: beyond them, {self._narrowed}."
+            )
+        elif baseline.corners and baseline.real_count:
+            notes.append("The smallest sizes of the profile were tried on generated inputs.")
         if found is not None and not found.cannot_build and self._engines.stands_in:
             notes.append(f"{found} stood in for {self.runtime.target}, which was not run.")
         mixed = 0 < baseline.real_count < len(baseline.samples)

@@ -7,7 +7,7 @@ from onnxfix.graph.operators.branches import branches, ranks_differ, result_pair
 from onnxfix.graph.traits import VIEWS
 from onnxfix.rewrite import Context, Lowering
 
-from ._branches import inline_branch
+from .._lib.branches import inline_branch
 
 
 class BypassIf(Lowering):

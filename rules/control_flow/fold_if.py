@@ -5,7 +5,7 @@ from onnxfix.graph.operators.branches import branches
 from onnxfix.rewrite import Context, NodeRule, Stage
 from onnxfix.targets.limit import violations
 
-from ._branches import inline_branch
+from .._lib.branches import inline_branch
 
 
 class FoldIf(NodeRule):

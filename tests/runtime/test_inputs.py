@@ -9,7 +9,8 @@ import onnxfix
 from onnxfix.graph.io.load import from_proto
 from onnxfix.runtime.inputs.generate import generate
 from onnxfix.runtime.inputs.samples import read_samples
-from onnxfix.runtime.inputs.sizes import shape_ladder
+from onnxfix.runtime.inputs.sizes import SizeChoice
+from onnxfix.settings import Settings
 from tests.support import parse
 
 TEXT_MODEL = """
@@ -84,7 +85,7 @@ def test_generated_images_suit_the_strides_and_come_in_two_sizes():
         g (float[N,C,H,W] x) => (float[] y) <float[1,2,1,1] w = {1, 2}> {
             a = Conv<strides=[8,8]>(x, w) y = MaxPool<kernel_shape=[8,8], strides=[8,8]>(a)
         }""")
-    small, large = next(shape_ladder(from_proto(model), []))
+    small, large = next(SizeChoice(from_proto(model), Settings()).attempts())
     assert (small["x"], large["x"]) == ((1, 2, 128, 192), (2, 2, 256, 320))
 
 

@@ -15,9 +15,10 @@ from onnxfix.errors import InputError
 from onnxfix.graph import runtime_inputs
 from onnxfix.graph.io.load import load
 from onnxfix.results.figures import Figures
-from onnxfix.runtime.inputs.samples import Tensors, check_shape
+from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.simulation.rounding import widen
+from onnxfix.sizing.arrays import check_shape
 from onnxfix.verification.compare import difference, tolerance_for, worst, worst_of_samples
 from onnxfix.verification.interface import original_output_names
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
-from onnxfix.report.diagnosis import binding_table, diagnosis_rows, layer_table
+from onnxfix.report.diagnosis import binding_table, diagnosis_rows, dimension_table, layer_table
 from onnxfix.report.html.charts import error_chart, range_chart
 from onnxfix.report.html.images import side_by_side
 from onnxfix.report.html.markup import Child, facts, listing, table, tag
@@ -88,6 +88,9 @@ def _article(result: Result) -> Iterator[Child]:
     )
     yield _section(
         "Precision", facts(precision_rows(result.precision)) if result.precision else None
+    )
+    yield _section(
+        "Dimensions", table(dimension_table(result.dimensions)) if result.dimensions else None
     )
     if (inspection := result.inspection) is not None:
         yield _section(

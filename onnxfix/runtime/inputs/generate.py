@@ -19,12 +19,20 @@ STYLES: tuple[Style, ...] = ("varied", "small", "ones")
 """From the most telling integers to those that are most likely to be valid."""
 
 
-def generate(model: ir.Model, shapes: Shapes, seed: int, style: Style = "varied") -> Feeds:
-    """Floats are N(0, 1) for an even seed and within (0, 1), like pixels, for an odd one."""
+def generate(
+    model: ir.Model, shapes: Shapes, seed: int, style: Style = "varied", most: float = math.inf
+) -> Feeds:
+    """Floats are N(0, 1) for an even seed and within (0, 1), like pixels, for an odd one.
+
+    An input with more than `most` elements is all zeros, and takes no memory.
+    """
     rng = np.random.default_rng(seed)
     feeds = {}
     for usage in usages(model, shapes):
         name, shape, dtype = usage.name, usage.shape, usage.dtype
+        if math.prod(shape) > most:
+            feeds[name] = np.broadcast_to(np.zeros((), dtype.numpy()), shape)
+            continue
         if math.prod(shape) > MAX_GENERATED_ELEMENTS:
             raise InputError(
                 f"input {name!r} of shape {list(shape)} is over the {MAX_GENERATED_ELEMENTS:,} "
@@ -32,6 +40,8 @@ def generate(model: ir.Model, shapes: Shapes, seed: int, style: Style = "varied"
             )
         if dtype == ir.DataType.STRING:
             feeds[name] = np.full(shape, "text", object)
+        elif usage.holds_image_size and style == "varied":
+            feeds[name] = np.asarray(rng.integers(8, 49, shape)).astype(dtype.numpy())
         elif usage.is_mask and style != "ones":
             feeds[name] = padded_mask(shape, rng).astype(dtype.numpy())
         elif dtype.is_floating_point():

@@ -15,7 +15,12 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from onnxfix.errors import InputError, did_you_mean, first_line
-from onnxfix.graph import Array, dims
+from onnxfix.graph import Array, runtime_inputs
+from onnxfix.graph.io.stamp import recorded_reshaping
+from onnxfix.runtime.inputs.loader import loaded_samples
+from onnxfix.settings import Settings
+from onnxfix.settings.kinds import Shapes
+from onnxfix.sizing.arrays import check_shape, converted
 
 Feeds = dict[str, Array]
 
@@ -35,15 +40,37 @@ _UNREADABLE = (
 Tensors = Mapping[str, Array]
 
 
+def user_samples(settings: Settings, model: ir.Model) -> Iterator[Feeds]:
+    """Those of --inputs and then --data-loader-script. An input may go by its earlier name."""
+    inputs, record = runtime_inputs(model), recorded_reshaping(model)
+    earlier = {record.new_name(rename.old): rename.old for rename in reversed(record.renamed)}
+    yield from read_samples(settings.inputs, inputs, earlier)
+    if (script := settings.data_loader_script) is not None:
+        count = 0
+        for count, sample in enumerate(loaded_samples(script), 1):
+            yield _fit(sample, inputs, f"sample {count} of {script}", earlier)
+        if not count:
+            raise InputError(f"{script}: load_data() gave no samples")
+
+
+def shapes_of(sample: Tensors) -> Shapes:
+    return {name: array.shape for name, array in sample.items()}
+
+
 def read_samples(
-    sources: Sequence[Path | Mapping[str, Any]], inputs: Sequence[ir.Value]
+    sources: Sequence[Path | Mapping[str, Any]],
+    inputs: Sequence[ir.Value],
+    earlier: Mapping[str, str] | None = None,
 ) -> Iterator[Feeds]:
     """Every sample in turn, so that only one is in memory."""
-    names = [value.name or "" for value in inputs]
+    earlier = earlier or {}
     for source in sources:
         if isinstance(source, Mapping):
-            yield _fit(source, inputs, "inputs")
+            yield _fit(source, inputs, "inputs", earlier)
             continue
+        names = [value.name or "" for value in inputs]
+        if any(_has_array(source, old) for old in earlier.values()):
+            names = [earlier.get(name, name) for name in names]
         found = False
         for path in _sample_paths(source, names):
             try:
@@ -54,20 +81,9 @@ def read_samples(
                 raise InputError(f"cannot read samples from {path}: {cause}") from None
             for sample in samples:
                 found = True
-                yield _fit(sample, inputs, str(path))
+                yield _fit(sample, inputs, str(path), earlier)
         if not found:
             raise InputError(f"{source} holds no samples (.npz, .npy, .json or test_data_set_*)")
-
-
-def check_shape(value: ir.Value, shape: Sequence[int], origin: str) -> None:
-    wanted = dims(value)
-    if wanted is not None and (
-        len(wanted) != len(shape)
-        or any(size not in (None, given) for size, given in zip(wanted, shape, strict=True))
-    ):
-        raise InputError(
-            f"{origin}: {value.name!r} has shape {list(shape)}, and the model takes {value.shape}"
-        )
 
 
 def _sample_paths(source: Path, names: list[str]) -> list[Path]:
@@ -87,6 +103,11 @@ def _sample_paths(source: Path, names: list[str]) -> list[Path]:
     ]
 
 
+def _has_array(folder: Path, name: str) -> bool:
+    places = [folder, *folder.iterdir()] if folder.is_dir() else []
+    return any((place / f"{name}.npy").is_file() for place in places)
+
+
 def _holds_one_sample(folder: Path, names: list[str]) -> bool:
     """An ONNX test_data_set folder, or one NAME.npy for each of several inputs."""
     one_each = len(names) > 1 and all((folder / f"{name}.npy").is_file() for name in names)
@@ -95,12 +116,13 @@ def _holds_one_sample(folder: Path, names: list[str]) -> bool:
 
 def _read(path: Path, names: list[str]) -> list[Mapping[str, Any]]:
     if (path / "input_0.pb").is_file():
-        files = (path / f"input_{position}.pb" for position in range(len(names)))
+        count = max(len(names), sum(1 for _ in path.glob("input_*.pb")))  # some may be bound
+        files = (path / f"input_{position}.pb" for position in range(count))
         tensors = [onnx.TensorProto.FromString(file.read_bytes()) for file in files]
         if any(tensor.external_data for tensor in tensors):
             raise ValueError("its tensors are stored externally")
-        keys = [t.name for t in tensors] if {t.name for t in tensors} == set(names) else names
-        return [dict(zip(keys, map(onnx.numpy_helper.to_array, tensors), strict=True))]
+        keys = [t.name for t in tensors] if {t.name for t in tensors} >= set(names) else names
+        return [dict(zip(keys, map(onnx.numpy_helper.to_array, tensors), strict=False))]
     if path.is_dir():
         return [{name: np.load(path / f"{name}.npy", allow_pickle=False) for name in names}]
     if path.suffix.lower() == ".json":
@@ -135,41 +157,25 @@ def _read_polygraphy(path: Path) -> list[Mapping[str, Any]]:
     return samples
 
 
-def _fit(sample: Mapping[str, Any], inputs: Sequence[ir.Value], origin: str) -> Feeds:
+def _fit(
+    sample: Mapping[str, Any], inputs: Sequence[ir.Value], origin: str, earlier: Mapping[str, str]
+) -> Feeds:
     feeds = {}
     for value in inputs:
         name = value.name or ""
-        if name not in sample:
+        key = name if name in sample else earlier.get(name, name)
+        if key not in sample:
             raise InputError(
                 f"{origin} has no array for the input {name!r}; it holds "
                 f"{_listed(list(sample))}.{did_you_mean(name, map(str, sample))}"
             )
         try:
-            array = np.asarray(sample[name])
+            array = np.asarray(sample[key])
         except ValueError:
             raise InputError(f"{origin}: {name!r} is not a rectangular array") from None
         check_shape(value, array.shape, origin)
-        feeds[name] = _converted(array, value, origin)
+        feeds[name] = converted(array, value, origin)
     return feeds
-
-
-def _converted(array: Array, value: ir.Value, origin: str) -> Array:
-    """Floats may be rounded to the input's type. Anything else must survive unchanged."""
-    if value.dtype is None or value.dtype == ir.DataType.STRING:
-        return array
-    if array.dtype.kind in "biuf" or array.dtype == value.dtype.numpy():
-        with np.errstate(all="ignore"):
-            converted = array.astype(value.dtype.numpy(), copy=False)
-        if value.dtype.is_floating_point():
-            fits = np.array_equal(np.isfinite(converted), np.isfinite(array))
-        else:
-            fits = np.array_equal(converted, array)
-        if fits:
-            return converted
-    raise InputError(
-        f"{origin}: {value.name!r} holds {array.dtype} values that the model's "
-        f"{value.dtype.numpy()} input cannot"
-    )
 
 
 def _listed(names: list[str]) -> str:

@@ -1,174 +1,299 @@
-"""Chooses sizes for dynamic dimensions."""
+"""Chooses the sizes that a model is run at, and the bounds of its engine's profile."""
 
-import re
-from collections.abc import Iterator
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxfix.errors import InputError, did_you_mean
-from onnxfix.graph import attribute, dims, named_input, runtime_inputs, walk
-from onnxfix.graph.declarations import dimension_name
-from onnxfix.graph.proto.serialize import DECLARED
-from onnxfix.runtime.inputs.samples import check_shape
+from onnxfix.graph.io.stamp import recorded_reshaping
+from onnxfix.runtime.inputs.generate import MAX_GENERATED_ELEMENTS
 from onnxfix.settings import Settings, Shapes
+from onnxfix.sizing.baking import folded_batch
+from onnxfix.sizing.formulas import Evaluation, axes_in
+from onnxfix.sizing.request import Given, Request, given_ranks
+from onnxfix.sizing.solution import solve, with_sizes
+from onnxfix.sizing.space import Sizes
+from onnxfix.sizing.volumes import MAX_VOLUME, Volumes, shrunk
 
-_BATCH_NAME = re.compile(r"batch.*|n|b|bs", re.IGNORECASE)
-# tf2onnx invents a new symbol for each dimension, even for ones that must be equal.
-_ANONYMOUS = re.compile(r"unk__\d+|")
 _MAX_STRIDE = 512
-
-Axis = tuple[str, int]
-"""An input's name, and a position in its shape."""
+_COMFORTABLE_BYTES = 2 << 30
+_ASSUMED_MEMORY = 16 << 30
+# An example profile reaches these sizes, unless a tensor would then have more elements than this.
+_EXAMPLE_SIDE, _EXAMPLE_TOKENS, _EXAMPLE_BATCH = 512, 128, 8
+_EXAMPLE_ELEMENTS = 1 << 28
+_MOST_MAXIMA = 3
 
 
 @dataclass(frozen=True)
-class _Sizes:
+class _Rung:
     batch: int
     other: int
     step: int = 0
     """Added for each further dimension, so that mixing two of them up shows."""
 
 
-def requested_shapes(model: ir.Model, settings: Settings) -> list[Shapes]:
-    """The min, opt and max shapes that the user gave, each completed from the others."""
-    given = {
-        "--min-shapes": settings.min_shapes,
-        "--opt-shapes": settings.opt_shapes,
-        "--max-shapes": settings.max_shapes,
-        "--shape": settings.shape,
-    }
-    inputs = {value.name or "": value for value in runtime_inputs(model)}
-    for flag, shapes in given.items():
-        for name, shape in shapes.items():
-            if name not in inputs:
-                raise InputError(
-                    f"{flag}: the model has no input {name!r}; it has "
-                    f"{', '.join(map(repr, inputs))}.{did_you_mean(name, inputs)}"
-                )
-            check_shape(inputs[name], shape, flag)
-    low, usual, high, fixed = given.values()
-    usual = {**low, **high, **fixed, **usual}
-    bounds: list[Shapes] = [usual | dict(low), usual, usual | dict(high)]
-    for name in usual:
-        shapes_of = [shapes[name] for shapes in bounds]
-        ordered = (list(sizes) == sorted(sizes) for sizes in zip(*shapes_of, strict=False))
-        if len(set(map(len, shapes_of))) > 1 or not all(ordered):
-            raise InputError(f"the shapes of {name!r} must grow from min through opt to max")
-    return bounds if usual else []
+class SizeChoice:
+    """Raises `InputError` for given sizes that the model does not take."""
 
+    def __init__(self, model: ir.Model, settings: Settings, real: Sequence[Shapes] = ()) -> None:
+        """`real` has the shapes of all the user's samples."""
+        ranks = {name: len(shape) for shapes in real[:1] for name, shape in shapes.items()}
+        self.solution = solve(model, ranks | given_ranks(settings))
+        self.request, self._real = Request(self.solution, settings), real
+        self._volumes, self._freed = Volumes(self.solution), recorded_reshaping(model).batch
 
-def shape_ladder(model: ir.Model, requested: list[Shapes]) -> Iterator[list[Shapes]]:
-    """Sets of shapes to try, best first. Each has a small and a large size of every dynamic axis.
+    def attempts(self) -> Iterator[list[Shapes]]:
+        """Sets of shapes to try, best first. The graph may not show all that the model needs."""
+        tried = []
+        for shapes in self._attempts():
+            if (distinct := _distinct(shapes)) not in tried:
+                tried.append(distinct)
+                yield distinct
 
-    A graph does not say which sizes it accepts, so the caller takes the first set that runs.
-    """
-    unit = max(_total_stride(model), 16 if _has_images(model) else 4)
-    batch = 2 if any(map(_loses_an_axis_of_one, walk(model.graph))) else 1
-    ladder = [
-        (_Sizes(batch, 2 * unit, unit), _Sizes(batch + 1, 4 * unit, unit)),
-        (_Sizes(batch, 2 * unit), _Sizes(batch + 1, 4 * unit)),
-        (_Sizes(1, 2 * unit), _Sizes(1, 4 * unit)),
-        (_Sizes(2, 2), _Sizes(3, 3)),
-        *((_Sizes(1, size), _Sizes(2, size)) for size in (224, 256, 384, 512, 3000, 1)),
-        *((_Sizes(1, size),) * 2 for size in (224, 256, 512, 3000, 1)),
-    ]
-    tried = []
-    for small, large in ladder:
-        if requested:
-            shapes = [_assign(model, small, given) for given in requested]
+    def corners(self, ran: Sequence[Shapes]) -> Iterator[list[Shapes]]:
+        """For the dimensions that were given no minimum, the smallest sizes that should work.
+
+        Each list has fallbacks after the first. A decoder also gets a prompt and a one-token step.
+        """
+        solution, request = self.solution, self.request
+        points = [solution.point_of(shapes) for shapes in ran]
+        usual = {name: min(point[name] for point in points) for name in solution.free}
+        least = self._open(request.low, {n: limits.least for n, limits in solution.limits.items()})
+        least = {name: size for name, size in least.items() if name not in self._baked}
+        batches = {name: size for name, size in least.items() if name in solution.batches}
+        caches = {name: size for name, size in least.items() if name in solution.caches}
+        groups = [least]
+        if solution.caches:
+            one_token = {name: size for name, size in least.items() if name not in caches}
+            groups += [batches | caches, one_token]
+        for group in groups:
+            grown = (
+                {n: min(max(size, 1) * factor, usual[n]) for n, size in group.items()} | batches
+                for factor in (1, 2, 4, 16, 1 << 20)
+            )
+            wanted = (request.space.near(usual | sizes) for sizes in (group, *grown))
+            smaller = (point for point in wanted if any(point[n] < usual[n] for n in usual))
+            yield _distinct(map(solution.at, smaller))
+
+    def bounds(
+        self, ran: Sequence[Shapes], is_generous: bool = False
+    ) -> dict[str, list[list[int]]]:
+        """Each input's min, opt and max: what was given, what `ran`, and the real samples.
+
+        A generous example reaches further, to sizes that users are likely to want.
+        """
+        solution, request, seen = self.solution, self.request, [*self._real, *ran]
+        last = solution.point_of(ran[-1])
+        points = [solution.point_of(shapes) for shapes in seen]
+        low, high = ({n: pick(p[n] for p in points) for n in solution.free} for pick in (min, max))
+        low |= request.bounds_of(request.low)
+        high |= request.bounds_of(request.high)
+        usual = ran[-1]
+        if request.usual:
+            usual = request.completed(request.usual, last | request.bounds_of(request.high))
+        elif request.high and request.objection(request.high) is None and self._fits(high):
+            usual = request.completed(request.high, last)
+        if is_generous and not self._real and solution.run.is_complete:
+            high = self._generous(high)
+        # Sums of extremes need not be extremes that occur, but TensorRT wants them consistent.
+        rows = [
+            with_sizes(solution.at(low), request.low),
+            with_sizes(solution.at(high), request.high),
+        ]
+        return {
+            name: [
+                [*map(min, zip(*(s[name] for s in (rows[0], usual, *seen)), strict=False))],
+                list(usual[name]),
+                [*map(max, zip(*(s[name] for s in (rows[1], usual, *seen)), strict=False))],
+            ]
+            for name in usual
+        }
+
+    def examples(self) -> list[str]:
+        """The dimensions whose largest size nobody gave."""
+        request = self.request
+        names = self._open(request.usual | request.high, dict.fromkeys(self.solution.free, 0))
+        shown = (self.solution.names[name] for name in names if name not in self._baked)
+        return [] if self._real else list(dict.fromkeys(shown))
+
+    def excess(self, shapes: Shapes) -> str | None:
+        """Why this machine should not try to run the model at these shapes."""
+        has_pages = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if has_pages else 0
+        needed = self._volumes.memory(self.solution.space.base | self.solution.point_of(shapes))
+        if needed <= (memory or _ASSUMED_MEMORY):
+            return None
+        return f"at these sizes it needs about {needed / 2**30:.0f} GiB of memory"
+
+    def shortfall(self, ran: Sequence[Shapes]) -> str | None:
+        """A note, if no comparison reached a maximum that was given."""
+        for (name, axis), size in self.request.high.items():
+            if (reached := max(shapes[name][axis] for shapes in ran)) < size:
+                called = self.solution.names[self.solution.axes[name, axis]]
+                return f"The profile reaches {called} = {size}; the comparisons reach {reached}."
+        return None
+
+    def only_at_one(self, ran: Sequence[Shapes]) -> list[str]:
+        """The lengths that were never more than 1, although they may be."""
+        solution, points = self.solution, [self.solution.point_of(shapes) for shapes in ran]
+        names = self._open(self.request.usual | self.request.high, points[0])
+        return [
+            solution.names[name]
+            for name in names
+            if name not in solution.batches and name not in self._baked
+            if all(point[name] <= 1 for point in points)
+        ]
+
+    def _attempts(self) -> Iterator[list[Shapes]]:
+        solution, request = self.solution, self.request
+        for small, large in self._ladder():
+            if request.is_given:
+                yield self._requested(self._wanted(small), self._wanted(large))
+            else:
+                points = (self._near(self._wanted(rung)) for rung in (small, large))
+                yield [solution.at(self._affordable(point)) for point in points]
+        # What follows does without the solver, in case it has missed something.
+        bounds = [given for given in (request.low, request.high, request.usual) if given]
+        if len({name for given in bounds for name, _ in given}) > 1:  # they may be independent
+            subsets = [bounds, *([given] for given in reversed(bounds))]
+            subsets = subsets[:2] if request.usual else subsets
         else:
-            shapes = [_assign(model, small, {}), _assign(model, large, {})]
-        if shapes not in tried:
-            tried.append(shapes)
-            yield shapes
+            subsets = [bounds] if bounds else []
+        for subset, (small, _) in itertools.product(subsets, self._ladder()):
+            yield [request.completed(given, self._wanted(small)) for given in subset]
+        for rungs in () if bounds else self._ladder():
+            yield [solution.at(self._wanted(rung)) for rung in rungs]
 
-
-def axis_groups(model: ir.Model) -> list[list[Axis]]:
-    """The dynamic axes that change together, and then each axis that no name ties to the rest."""
-    groups: dict[str, list[Axis]] = {}
-    for value in runtime_inputs(model):
-        for axis, size in enumerate(dims(value) or ()):
-            if size is None:
-                groups.setdefault(_key(value, axis), []).append((value.name or "", axis))
-    untied = (axes for key, axes in groups.items() if key.startswith("axis ") and len(axes) > 1)
-    return [*groups.values(), *([axis] for axes in untied for axis in axes)]
-
-
-def _assign(model: ir.Model, sizes: _Sizes, given: Shapes) -> Shapes:
-    inputs = runtime_inputs(model)
-    chosen = {
-        _key(value, axis): size
-        for value in inputs
-        for axis, size in enumerate(given.get(value.name or "", ()))
-        if value.shape is not None and (dims(value) or ())[axis] is None
-    }
-    others = 0
-    shapes = {}
-    for value in inputs:
-        shape = list(given.get(value.name or "") or dims(value) or ())
-        if value.shape is None and value.name not in given:
-            shape = [sizes.batch, sizes.other]
-        for axis, size in enumerate(shape):
-            if size is not None:
-                continue
-            if (key := _key(value, axis)) not in chosen:
-                if (channels := _channels(value, axis)) is not None:
-                    chosen[key] = channels
-                elif _BATCH_NAME.fullmatch(key) or (axis == 0 and len(shape) > 1):
-                    chosen[key] = sizes.batch
-                else:
-                    chosen[key] = sizes.other + sizes.step * (others % 3)
-                    others += 1
-            shape[axis] = chosen[key]
-        shapes[value.name or ""] = tuple(size or 0 for size in shape)
-    return shapes
-
-
-def _key(value: ir.Value, axis: int) -> str:
-    """Dimensions with one key get one size."""
-    assert value.shape is not None
-    name = dimension_name(value.shape[axis]) or ""
-    return f"axis {axis}" if _ANONYMOUS.fullmatch(name) else name
-
-
-def _channels(value: ir.Value, axis: int) -> int | None:
-    """The size that a weight dictates, for an axis that was exported as dynamic all the same."""
-    for node, position in value.uses():
-        weight = dims(named_input(node, 1)) if position == 0 else None
-        if weight and len(weight) > 2 and node.op_type == "Conv" and axis == 1 and weight[1]:
-            return weight[1] * attribute(node, "group")
-        if (
-            weight
-            and len(weight) == 2
-            and node.op_type == "MatMul"
-            and axis + 1 == len(value.shape or ())
+    def _requested(self, small: Sizes, large: Sizes) -> list[Shapes]:
+        solution, request = self.solution, self.request
+        if self._freed:
+            small |= {name: large[name] for name in solution.batches}
+        inside: list[Shapes] = (
+            []
+            if request.space.unmet
+            else [solution.at(self._affordable(request.space.near(small)))]
+        )
+        for given, otherwise in (
+            (request.low, small),
+            (request.high, large),
+            (request.usual, large),
         ):
-            return weight[0]
-    return None
+            inside += self._points_for(given, otherwise) if given else []
+        return inside
+
+    def _points_for(self, given: Given, otherwise: Sizes) -> list[Shapes]:
+        """The given sizes if they go together and fit in memory, or else the nearest that do."""
+        solution, request = self.solution, self.request
+        if not request.space.unmet:
+            otherwise = request.space.near(otherwise)
+        shapes = request.completed(given, otherwise)
+        point = solution.point_of(shapes)
+        is_inside = (
+            request.space.unmet or not request.space.broken(point) or solution.at(point) != shapes
+        )
+        if is_inside and request.objection(given) is None:
+            is_kept = request.space.unmet or self._affordable(point) == point
+            return [shapes if is_kept else solution.at(self._affordable(point))]
+        wanted = request.bounds_of(given)
+        firsts = sorted(wanted, key=solution.batches.__contains__)[:_MOST_MAXIMA]
+        points = (self._near({name: 0} | otherwise | wanted) for name in firsts)
+        return [solution.at(self._affordable(point)) for point in points]
+
+    def _near(self, wanted: Sizes) -> Sizes:
+        """Where the sizes do not go together, the first get their way."""
+        space = self.request.space
+        return space.near(wanted, start=space.near(dict.fromkeys(wanted, 0)))
+
+    def _affordable(self, point: Sizes) -> Sizes:
+        def fits(sizes: Sizes) -> bool:
+            inputs = self.solution.at(sizes).values()
+            is_made = all(math.prod(shape) <= MAX_GENERATED_ELEMENTS for shape in inputs)
+            return is_made and self._volumes.memory(sizes) <= _COMFORTABLE_BYTES
+
+        batches = self.solution.batches.intersection(point)
+        # The lengths go first, down to where a batch of a few would do.
+        few = self.request.space.near(point | {name: min(point[name], 3) for name in batches})
+        if not fits(point) and not fits(few):
+            return shrunk(few, point.keys() - batches, fits, self.request.space.near)
+        return shrunk(point, batches, fits, self.request.space.near)
+
+    def _fits(self, point: Sizes) -> bool:
+        return self._volumes.largest(point) <= MAX_VOLUME
+
+    def _generous(self, high: Sizes) -> Sizes:
+        solution = self.solution
+        goals = dict.fromkeys(solution.image_sides, _EXAMPLE_SIDE)
+        if solution.caches:
+            goals |= {name: _EXAMPLE_TOKENS for name in high if name not in solution.batches}
+        if self._freed:
+            goals |= dict.fromkeys(solution.batches.intersection(high), _EXAMPLE_BATCH)
+        goals = {name: size for name, size in goals.items() if name not in self._baked}
+        goals = self._open(self.request.usual | self.request.high, goals)
+
+        def settle(point: Mapping[str, int]) -> Sizes:
+            steps = {name: solution.limits[name].floor(point[name]) for name in goals}
+            return high | {name: max(steps[name], high[name]) for name in goals}
+
+        def fits(point: Sizes) -> bool:
+            return self._volumes.largest(point) <= _EXAMPLE_ELEMENTS
+
+        return shrunk(settle(goals), goals, fits, settle)
+
+    def _open(self, given: Given, sizes: Mapping[str, int]) -> Sizes:
+        """Those of `sizes` whose dimensions `given` says nothing of."""
+        shapes = self.solution.shapes
+        closed = {name for holder, axis in given for name in axes_in(shapes[holder][axis])}
+        return {name: size for name, size in sizes.items() if name not in closed}
+
+    def _ladder(self) -> list[tuple[_Rung, _Rung]]:
+        unit, many = self._unit, self._freed.size + 2 if self._freed else 2
+        few = max((self.solution.limits[name].least for name in self._batches), default=1)
+        many = max(many, 3) if few == 2 else many
+        return [
+            (_Rung(1, 2 * unit, unit), _Rung(many, 4 * unit, unit)),
+            (_Rung(1, 2 * unit), _Rung(many, 4 * unit)),
+            (_Rung(1, 2 * unit), _Rung(1, 4 * unit)),
+            (_Rung(2, 2), _Rung(3, 3)),
+            *((_Rung(1, size), _Rung(many, size)) for size in (224, 256, 384, 512, 3000, 1)),
+            *((_Rung(1, size),) * 2 for size in (224, 256, 512, 3000, 1)),
+        ]
+
+    @property
+    def _batches(self) -> list[str]:
+        return [name for name in self.solution.free if name in self.solution.batches]
+
+    def _wanted(self, rung: _Rung) -> Sizes:
+        solution = self.solution
+        others = [name for name in solution.free if name not in solution.batches]
+        sizes = {name: rung.other + rung.step * (n % 3) for n, name in enumerate(others)}
+        order = [*self._batches, *sorted(others, key=lambda name: name not in solution.caches)]
+        return {name: sizes.get(name, rung.batch) for name in order} | self._baked
+
+    @cached_property
+    def _baked(self) -> Sizes:
+        """The dimensions at which the model gives sense at one size only."""
+        solution, folded = self.solution, folded_batch(self.solution)
+        narrow = (name for name in solution.free if solution.limits[name].is_narrow)
+        return {name: solution.space.base[name] for name in narrow} | (
+            folded.sizes if folded else {}
+        )
+
+    @cached_property
+    def _unit(self) -> int:
+        """A length that the strides shrink to about 1, so that no feature map is degenerate."""
+        solution, long = self.solution, _MAX_STRIDE**2
+        number = Evaluation({n: 1 if n in solution.batches else long for n in solution.free})
+        sizes = (solution.formula(size) for size in solution.run.downsampled)
+        strides = [round(long / max(number(size), 1)) for size in sizes if axes_in(size)]
+        has_images = not solution.caches and any(len(s) == 4 for s in solution.shapes.values())
+        return min(max([16 if has_images else 4, *strides]), _MAX_STRIDE)
 
 
-def _loses_an_axis_of_one(node: ir.Node) -> bool:
-    """A Squeeze with no axes, whose result has its declared rank only if no dynamic size is 1."""
-    if node.op_type != "Squeeze" or "axes" in node.attributes or any(node.inputs[1:]):
-        return False
-    before, (_, after) = dims(node.inputs[0]) or (), node.outputs[0].meta.get(DECLARED, (0, None))
-    return None in before and after is not None and len(after) == len(before) - before.count(1)
-
-
-def _has_images(model: ir.Model) -> bool:
-    return any(len(dims(value) or ()) == 4 for value in runtime_inputs(model))
-
-
-def _total_stride(model: ir.Model) -> int:
-    """The most that any path shrinks the input by."""
-    strides: dict[ir.Value, int] = {}
-    for node in walk(model.graph):
-        stride = max((strides.get(value, 1) for value in node.inputs if value), default=1)
-        own = max(attribute(node, "strides") or [attribute(node, "blocksize", 1)])
-        if node.op_type in ("ConvTranspose", "DepthToSpace", "Resize"):
-            stride //= max(own, 2)
-        else:
-            stride *= own
-        strides.update(dict.fromkeys(node.outputs, min(max(stride, 1), _MAX_STRIDE)))
-    return max(strides.values(), default=1)
+def _distinct(shapes: Iterable[Shapes]) -> list[Shapes]:
+    """Each at its last place, since the engine is tuned for the last."""
+    listed = list(shapes)
+    return [s for position, s in enumerate(listed) if s not in listed[position + 1 :]]

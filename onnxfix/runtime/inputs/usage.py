@@ -1,5 +1,6 @@
 """What the graph does with an input, which decides the values that suit it."""
 
+import math
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,10 +10,12 @@ import onnx_ir as ir
 from onnxfix.graph import attribute, dims, is_constant, named_input, runtime_inputs, scalar
 from onnxfix.graph.dimensions import Symbolic, evaluate, sizes_of
 from onnxfix.graph.traits import COMPARISONS, VIEWS, operator_set
+from onnxfix.graph.walks import reach
 from onnxfix.settings import Shapes
 
 # What exporters put between an input and the node that uses it.
 _PASSES_ON = VIEWS | {"Cast", "Expand", "Slice", "Transpose"}
+_PACKING = _PASSES_ON | {"Concat", "Gather", "Split"}
 _COUNTS = operator_set("ConstantOfShape Div Expand Loop Mod Pad Range Reshape Resize Tile TopK")
 _LENGTH_NAME = re.compile(r".*(^|_)(lens?|lengths?)", re.IGNORECASE)
 
@@ -51,6 +54,12 @@ class Usage:
     @property
     def is_count(self) -> bool:
         return any(node.op_type in _COUNTS for node, _ in self._uses)
+
+    @property
+    def holds_image_size(self) -> bool:
+        """Whether its numbers, as they are, become the sides of a resized image."""
+        parts = reach([self._value], _packed_into) if math.prod(self.shape) <= 4 else ()
+        return any(n.op_type == "Resize" and at == 3 for part in parts for n, at in part.uses())
 
     @property
     def is_screened(self) -> bool:
@@ -124,6 +133,11 @@ class Usage:
 
 def usages(model: ir.Model, shapes: Shapes) -> list[Usage]:
     return [Usage(model, value, shapes) for value in runtime_inputs(model)]
+
+
+def _packed_into(value: ir.Value) -> Iterator[ir.Value]:
+    packers = (node for node in value.consumers() if node.op_type in _PACKING)
+    return (result for node in packers for result in node.outputs)
 
 
 def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:

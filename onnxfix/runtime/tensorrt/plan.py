@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from onnxfix.graph import all_values, is_used, walk
 from onnxfix.runtime.inputs.profile import Profile
-from onnxfix.runtime.inputs.shape_inputs import shape_inputs
 from onnxfix.runtime.simulation.rounding import has_reduced_precision
 from onnxfix.runtime.tensorrt.weak_typing import pins
+from onnxfix.sizing.shape_inputs import shape_inputs
 
 
 @dataclass(frozen=True)

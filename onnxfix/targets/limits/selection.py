@@ -78,6 +78,12 @@ def _is_static_data(value: ir.Value) -> bool:
     return None not in (dims(value) or ())
 
 
+FLOAT_SIZE_LIMITS = ("float-size-input", "float-resize-input")
+_INTEGER_OR_CONSTANT = (
+    "Compute the size on the host and pass it as an integer input, or make the input that it "
+    "follows from a constant with --bind INPUT=VALUE."
+)
+
 LIMITS = (
     Limit(
         name="size-from-data",
@@ -96,7 +102,17 @@ LIMITS = (
         source=BUILDS,
         run_on="8.5",
         applies=_is_sized_by_data,
-        advice="Compute the size on the host, and pass it as an integer input.",
+        advice=_INTEGER_OR_CONSTANT,
+    ),
+    Limit(
+        name="float-resize-input",
+        operators=("Resize",),
+        releases="rtx",
+        reason="takes a Resize's size only from shapes and integer inputs, not from a float input",
+        source=BUILDS,
+        run_on="rtx-1.7",
+        applies=_is_sized_by_data,
+        advice=_INTEGER_OR_CONSTANT,
     ),
     Limit(
         name="nms-default-threshold",

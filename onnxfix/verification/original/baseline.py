@@ -5,25 +5,25 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 
-import onnx_ir as ir
-
 from onnxfix.errors import InputError
 from onnxfix.graph import runtime_inputs
 from onnxfix.graph.operators.branches import is_container
 from onnxfix.progress import announce
+from onnxfix.runtime.adapter import Adapter
 from onnxfix.runtime.cpu import Session
 from onnxfix.runtime.inputs.generate import STYLES, Style, generate
-from onnxfix.runtime.inputs.profile import Profile, profile_of_samples
-from onnxfix.runtime.inputs.samples import Feeds, Tensors, read_samples
-from onnxfix.runtime.inputs.sizes import requested_shapes, shape_ladder
+from onnxfix.runtime.inputs.profile import Profile, outline, profile_for, stand_in_samples
+from onnxfix.runtime.inputs.samples import Feeds, Tensors, shapes_of, user_samples
+from onnxfix.runtime.inputs.sizes import SizeChoice
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.worker import WorkerDied, WorkerError
 from onnxfix.settings import Shapes
+from onnxfix.sizing.description import listing
 from onnxfix.verification.compare import EXACT, differences
 from onnxfix.verification.original.exploration import Exploration
 from onnxfix.verification.original.noise import Noise, NoiseMeter
-from onnxfix.verification.original.variations import Variation, Varier
+from onnxfix.verification.original.variations import Variation, Varier, corner_at
 
 MAX_REAL_SAMPLES = 16
 
@@ -31,18 +31,32 @@ MAX_REAL_SAMPLES = 16
 class Baseline:
     """`unavailable` says why there is none, if the original cannot be run.
 
-    Every level compares the `samples`. The `variations` are compared only on the CPU. They are made
-    if any models are `explored`, and take the branches of each.
+    Every level compares the `samples`. The `variations` are compared only on the CPU, but for the
+    `corners`, which come first among them. They are made if any models are `explored`, and take the
+    branches of each. If a model's inputs were `reshaped`, all of these are inputs of that model.
     """
 
     def __init__(
-        self, runtime: Runtime, original: ModelFile, explored: Sequence[ModelFile] = ()
+        self,
+        runtime: Runtime,
+        original: ModelFile,
+        explored: Sequence[ModelFile] = (),
+        reshaped: ModelFile | None = None,
     ) -> None:
         self.runtime, self.original, settings = runtime, original, runtime.settings
-        self.requested = requested_shapes(original.model, settings)
-        real = read_samples(settings.inputs, runtime_inputs(original.model))
+        self._model = (reshaped or original).model
+        self.adapter = Adapter.between(original.model, self._model, settings) if reshaped else None
+        real = user_samples(settings, self._model)
         self.samples: list[Feeds] = list(itertools.islice(real, MAX_REAL_SAMPLES))
         self.real_count = len(self.samples)
+        self._not_compared = [outline(sample) for sample in real]
+        shapes = [shapes_of(sample) for sample in (*self.samples, *self._not_compared)]
+        self.sizes = SizeChoice(self._model, settings, shapes)
+        self.corners: list[Variation] = []
+        """The smallest sizes that work, where the user gave no minimum."""
+        self.doubt: str | None = None
+        """Why the sizes that ran prove too little."""
+        self._is_solved = True
         self.expected: list[Tensors] = []
         self.variations: list[Variation] = []
         self.unresponsive: list[str] = []
@@ -55,23 +69,36 @@ class Baseline:
         """How many onnxruntime may use; 0 leaves that to it."""
         self._was_repeated = False
         self._slowest = 0.0
-        if unused := sum(1 for _ in real):
+        if self._not_compared:
             self.notes.append(
-                f"The first {self.real_count} of {self.real_count + unused} samples were compared."
+                f"The first {self.real_count} of {len(shapes)} samples were compared."
             )
         announce("running the original")
         try:
             self._run_original(explored)
         except WorkerError as error:
             self.unavailable = f"the original cannot be run on the CPU: {error}"
-            self.expected = []
-            if not self.samples or self.requested:
-                shapes = next(shape_ladder(original.model, self.requested))
-                self.samples += [generate(original.model, s, n) for n, s in enumerate(shapes)]
+            self.expected, self._is_solved = [], False
+            del self.samples[self.real_count :]
+            if self._generates:
+                self.samples += stand_in_samples(self._model, self.sizes)
 
     @cached_property
     def profile(self) -> Profile:
-        return profile_of_samples(self.samples, self.requested[1] if self.requested else None)
+        """It covers the sizes that were given, and every sample."""
+        return profile_for(self.sizes, [*self._not_compared, *self.samples])
+
+    @cached_property
+    def wide_profile(self) -> Profile:
+        """It also reaches down to the corners, and up to a generous example."""
+        corners = (corner.feeds for corner in self.corners)
+        samples = [*corners, *self._not_compared, *self.samples]
+        return profile_for(self.sizes, samples, is_generous=self._is_solved)
+
+    @property
+    def _generates(self) -> bool:
+        is_freed = self.adapter is not None and self.adapter.batch is not None
+        return not self.real_count or self.sizes.request.is_given or is_freed
 
     @cached_property
     def noises(self) -> list[Noise]:
@@ -80,7 +107,7 @@ class Baseline:
 
     def tf32_noise(self, candidate: ModelFile, names: Mapping[str, str]) -> Noise:
         """What TF32 alone would cause in `candidate`, whose outputs `names` renames."""
-        return self._meter(candidate, []).tf32(names)
+        return self._meter(candidate, self.corners).tf32(names)
 
     @cached_property
     def is_random(self) -> bool:
@@ -118,7 +145,8 @@ class Baseline:
         self.notes.append("onnxruntime's results vary with its threads, so it ran on one.")
 
     def open(self, file: ModelFile, **options: object) -> Session:
-        return self.runtime.session(file, **{"threads": self.threads} | options)
+        adapter = self.adapter if file is self.original else None
+        return self.runtime.session(file, **{"threads": self.threads, "adapter": adapter} | options)
 
     def _all(self, variations: list[Variation]) -> tuple[list[Feeds], list[Tensors]]:
         feeds = [*self.samples, *(variation.feeds for variation in variations)]
@@ -128,7 +156,7 @@ class Baseline:
         return NoiseMeter(partial(self.open, file), *self._all(variations), len(self.samples))
 
     def _run_original(self, explored: Sequence[ModelFile]) -> None:
-        session, model = self.open(self.original), self.original.model
+        session = self.open(self.original)
         self.dropped_outputs = session.dropped_outputs
         if session.fallback:
             self.notes.append(f"onnxruntime cannot load the original {session.fallback}.")
@@ -139,8 +167,9 @@ class Baseline:
                 raise
             except WorkerError as error:
                 raise InputError(f"the original fails on sample {number}: {error}") from None
-        style = self._add_generated(session, model) if not self.samples or self.requested else None
+        style = self._add_generated(session) if self._generates else None
         if explored:
+            self._add_corners(session, style or STYLES[0])
             self._explore(session, explored, None if self.real_count else style)
         session.discard()
 
@@ -148,9 +177,10 @@ class Baseline:
         self, session: Session, explored: Sequence[ModelFile], style: Style | None
     ) -> None:
         """Only generated samples, which have a `style`, are varied."""
-        model = self.original.model
+        model, solution = self._model, self.sizes.solution
         found = Exploration(model, self.samples, self.expected, self._slowest)
-        varier = style and partial(Varier, model, style=style, may_resize=not self.requested)
+        resized = None if self.sizes.request.is_given else solution
+        varier = style and partial(Varier, model, style=style, solution=resized)
         if varier:
             found.choose_base(session, varier)
         for file in explored:
@@ -161,21 +191,25 @@ class Baseline:
         # The last sample has the shapes that the engine is tuned for.
         self.samples[-1:-1] = (variation.feeds for variation in found.promoted)
         self.expected[-1:-1] = (variation.expected for variation in found.promoted)
-        self.variations, self.unresponsive = found.variations, found.unresponsive
+        self.variations, self.unresponsive = [*self.corners, *found.variations], found.unresponsive
         self.notes += found.notes
 
     def _timed(self, session: Session, feeds: Feeds) -> Tensors:
+        if excess := self.sizes.excess(shapes_of(feeds)):
+            raise WorkerDied(excess)
         started = time.monotonic()
         outputs = session.run(feeds)
         self._slowest = max(self._slowest, time.monotonic() - started)
         return outputs
 
-    def _add_generated(self, session: Session, model: ir.Model) -> Style:
+    def _add_generated(self, session: Session) -> Style:
         errors: list[WorkerError] = []
-        for style, shapes in itertools.product(STYLES, shape_ladder(model, self.requested)):
-            distinct = _at_least_two(shapes)
+        for style, shapes in itertools.product(STYLES, self.sizes.attempts()):
+            if not errors and (excess := next(filter(None, map(self.sizes.excess, shapes)), None)):
+                raise WorkerError(excess)
+            twice = shapes * 2 if len(shapes) == 1 else shapes
             try:
-                samples = [generate(model, s, seed, style) for seed, s in enumerate(distinct)]
+                samples = [generate(self._model, s, seed, style) for seed, s in enumerate(twice)]
             except InputError:
                 if not errors:
                     raise
@@ -188,12 +222,27 @@ class Baseline:
                 errors.append(error)
             else:
                 self.samples += samples
+                self._judge_sizes(shapes)
                 return style
-        if self.requested:
-            raise InputError(f"the original fails at the given shapes: {errors[0]}")
+        if self.sizes.request.is_given:
+            problem = f"the original fails at the given shapes: {str(errors[0]).rstrip('.')}"
+            raise InputError(f"{problem}. {listing(self.sizes.solution)}")
         raise WorkerError(f"no generated input suits it; pass --inputs or --shape ({errors[0]})")
 
+    def _judge_sizes(self, generated: list[Shapes]) -> None:
+        self._is_solved = generated == next(self.sizes.attempts())
+        ran = [shapes_of(sample) for sample in self.samples]
+        self.notes += filter(None, [self.sizes.shortfall(ran)])
+        if not self.real_count and (short := self.sizes.only_at_one(ran)):
+            self.doubt = (
+                f"the original ran only with {', '.join(short)} at 1, where sizes merely "
+                "broadcast; pass --dim or --inputs"
+            )
 
-def _at_least_two(shapes: list[Shapes]) -> list[Shapes]:
-    distinct = [s for position, s in enumerate(shapes) if s not in shapes[:position]]
-    return distinct if len(distinct) > 1 else distinct * 2
+    def _add_corners(self, session: Session, style: Style) -> None:
+        ran = [shapes_of(sample) for sample in (*self._not_compared, *self.samples)]
+        trials = Exploration(self._model, self.samples, self.expected, self._slowest)
+        for options in self.sizes.corners(ran):
+            corners = (corner_at(self._model, shapes, self.samples[0], style) for shapes in options)
+            trials.keep_first(session, filter(None, corners))
+        self.corners = trials.variations

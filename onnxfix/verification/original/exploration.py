@@ -114,6 +114,13 @@ class Exploration:
                 self.promoted.append(variation)
         self.variations = [v for v in self.variations if v not in self.promoted]
 
+    def keep_first(self, session: Session, variations: Iterable[Variation]) -> None:
+        """The first that the original accepts, unless that is kept already."""
+        for variation in variations:
+            self._keep(session, [variation], is_optional=False)
+            if any(_shapes(kept.feeds) == _shapes(variation.feeds) for kept in self.variations):
+                return
+
     def _towards(
         self, missed: list[Branch], coverage: BranchCoverage, varier: VarierOf
     ) -> Iterator[Variation]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -12,10 +13,10 @@ from onnxfix.errors import InputError
 from onnxfix.graph import Array
 from onnxfix.runtime.inputs.generate import Style, generate, integers, padded_mask
 from onnxfix.runtime.inputs.samples import Feeds, Tensors
-from onnxfix.runtime.inputs.shape_inputs import size_sources
-from onnxfix.runtime.inputs.sizes import Axis, axis_groups
 from onnxfix.runtime.inputs.usage import Usage, usages
 from onnxfix.settings import Shapes
+from onnxfix.sizing.shape_inputs import size_sources
+from onnxfix.sizing.solution import Axis, Solution, with_sizes
 
 _SCALES = (2.0**-5, 2.0**5)
 _FAR_SCALES = (2.0**-10, 2.0**10, 2.0**-20, 2.0**20, 0)
@@ -23,6 +24,8 @@ _MOST_OF_A_KIND = 8
 _LARGEST_SIZE_TRIED = 4096
 _FEWEST_ROWS = 7
 _FRESH_SEED = 2
+# tf2onnx invents a new symbol for each dimension, even for ones that must be equal.
+_ANONYMOUS = re.compile(r"unk__\d+|.*:\d+")
 
 
 @dataclass(eq=False)
@@ -32,6 +35,8 @@ class Variation:
     feeds: Feeds
     is_resized: bool = False
     """Its shapes lie outside those of the samples, and so outside the engine's profile."""
+    is_corner: bool = False
+    """It has the smallest sizes that work, which the profile reaches if the candidate is right."""
     is_scaled: bool = False
     scale: float = 1
     """What its floats were multiplied by, if all by the same."""
@@ -45,13 +50,16 @@ class Variation:
 
 
 class Varier:
-    """`may_resize` is false when the user has said which sizes matter."""
+    """There is no `solution` when the user has said which sizes matter, and then none changes."""
 
-    def __init__(self, model: ir.Model, base: Variation, style: Style, may_resize: bool) -> None:
+    def __init__(
+        self, model: ir.Model, base: Variation, style: Style, solution: Solution | None
+    ) -> None:
         self._model, self._base, self._style, self._scale = model, base.feeds, style, base.scale
         self._shapes = {name: array.shape for name, array in base.feeds.items()}
         self._usages = [u for u in usages(model, self._shapes) if u.dtype != ir.DataType.STRING]
-        self._groups = axis_groups(model)[:_MOST_OF_A_KIND] if may_resize else []
+        self._groups = _axis_groups(solution)[:_MOST_OF_A_KIND] if solution else []
+        self._solution = solution
         self._rng = np.random.default_rng(_FRESH_SEED)
         sizes = {value.name for value in size_sources(model)}
         self._floats = [
@@ -164,19 +172,16 @@ class Varier:
             yield from self._resized(dict.fromkeys(group, size))
 
     def _resized(self, sizes: dict[Axis, int]) -> Iterator[Variation]:
-        shapes = {
-            name: tuple(sizes.get((name, axis), size) for axis, size in enumerate(shape))
-            for name, shape in self._shapes.items()
-        }
+        shapes = with_sizes(self._shapes, sizes)
+        shapes = self._solution.with_ties(shapes) if self._solution else shapes
         changed = [name for name in shapes if shapes[name] != self._shapes[name]]
-        if not changed:
+        if not changed or any(size < 0 for shape in shapes.values() for size in shape):
             return
         try:
             feeds = self._fresh(shapes)
         except InputError:  # too large
             return
-        change = ", ".join(f"{name!r} of shape {list(shapes[name])}" for name in changed[:2])
-        yield Variation(change, feeds)
+        yield Variation(_describe(shapes, changed), feeds)
 
     def _fresh(self, shapes: Shapes, seed: int = _FRESH_SEED) -> Feeds:
         """The base's settings stay, since others may not run or may take another branch."""
@@ -191,6 +196,32 @@ class Varier:
     def _with(self, usage: Usage, values: Array, change: str) -> Variation:
         feeds = self._base | {usage.name: _as(usage, values)}
         return Variation(f"{usage.name!r} {change}", feeds, is_scaled=usage in self._floats)
+
+
+def corner_at(model: ir.Model, shapes: Shapes, sample: Feeds, style: Style) -> Variation | None:
+    """Small inputs whose shape stays are settings, and keep the sample's values."""
+    kept = {n: a for n, a in sample.items() if a.shape == shapes[n] and a.size <= _MOST_OF_A_KIND}
+    try:
+        feeds = generate(model, shapes, _FRESH_SEED, style) | kept
+    except InputError:  # too large
+        return None
+    changed = [name for name in shapes if shapes[name] != sample[name].shape]
+    return Variation(_describe(shapes, changed), feeds, is_corner=True)
+
+
+def _describe(shapes: Shapes, changed: list[str]) -> str:
+    return ", ".join(f"{name!r} of shape {list(shapes[name])}" for name in changed[:2])
+
+
+def _axis_groups(solution: Solution) -> list[list[Axis]]:
+    """The axes that change together, and then each of those that no name ties to the rest."""
+    groups: dict[str, list[Axis]] = {}
+    for axis, name in solution.axes.items():
+        if not solution.is_derived(axis):
+            is_unnamed = _ANONYMOUS.fullmatch(called := solution.names[name])
+            groups.setdefault(f"axis {axis[1]}" if is_unnamed else called, []).append(axis)
+    untied = (axes for key, axes in groups.items() if key.startswith("axis ") and len(axes) > 1)
+    return [*groups.values(), *([axis] for axes in untied for axis in axes)]
 
 
 def _other_ranges(usage: Usage) -> list[tuple[int, int]]:
