@@ -20,7 +20,6 @@ from onnxfix.sizing.space import Sizes
 from onnxfix.sizing.volumes import MAX_VOLUME, Volumes, shrunk
 from onnxfix.targets import Target
 from onnxfix.targets.capabilities import EVERY_TENSOR_UNDER_2_31
-from onnxfix.targets.limit import violations
 
 # TensorFlow names a constant after the operand that it is: `normalization/Sub/y:0`.
 _TENSORFLOW_CONSTANT = re.compile(r".+/.+/(x|y|Const(_\d+)?|resource)(:0)?")
@@ -32,7 +31,7 @@ def size_findings(model: ir.Model, settings: Settings, target: Target) -> list[F
     found = (
         *_baked(solution, settings),
         *_too_large(Request(solution, settings), target),
-        *_constant_inputs(model, target),
+        *_constant_inputs(model),
     )
     return [finding for finding in found if settings.wants(finding.rule)]
 
@@ -106,7 +105,7 @@ def _largest_that_fits(solution: Solution, volumes: Volumes, point: Sizes) -> st
     return f"The largest size that fits is {', or else '.join(options)}."
 
 
-def _constant_inputs(model: ir.Model, target: Target) -> Iterator[Finding]:
+def _constant_inputs(model: ir.Model) -> Iterator[Finding]:
     kind = FindingKind.CONSTANT_INPUT
     for value in runtime_inputs(model)[1:] if model.producer_name == "tf2onnx" else ():
         if _TENSORFLOW_CONSTANT.fullmatch(value.name or "") and None not in (dims(value) or ()):
@@ -119,7 +118,7 @@ def _constant_inputs(model: ir.Model, target: Target) -> Iterator[Finding]:
         flag = behind(node.inputs[0], *VIEWS, "Cast", "Not")
         if flag is None or flag not in runtime_inputs(model):
             continue
-        if "use_cache" in (flag.name or "") or violations(node, target):
+        if "use_cache" in (flag.name or ""):
             yield kind.finding(
                 f"input {flag.name!r} chooses between two branches whose results differ in "
                 "shape, which one engine may not be able to hold",

@@ -7,59 +7,56 @@ import onnx_ir as ir
 
 from onnxfix.graph import (
     Builder,
-    attribute,
-    constant,
     dims,
+    is_constant,
     named_input,
-    opset_of,
-    producer,
+    parameter,
     scalar,
     schema,
     stored,
     subgraphs,
     walk,
 )
+from onnxfix.graph.io.load import sort
 from onnxfix.graph.traits import QUANTIZERS, RANDOM, VIEWS
 
+from ._merging import Change, axis_order, is_static, merged
+
 _SAME_IF_SAME_SHAPE = VIEWS | {"Concat", "Expand", "Split", "Tile"}
-_NEVER_MERGED = RANDOM | QUANTIZERS | {"DequantizeLinear", "Dropout"}
+_NEVER_SHARED = RANDOM | QUANTIZERS | {"DequantizeLinear", "Dropout"}
 _MOST_COMPARED = 1 << 16
 _NEUTRAL = {"Mul": 1, "Div": 1, "Sub": 0}
 
 
-def drop_idle_nodes(model: ir.Model) -> None:
-    for node, same in idle_nodes(model):
-        op = Builder(model, node)
-        if same is not None:
-            op.replace(dict(zip(node.outputs, map(op, same), strict=True)))
-        elif node.op_type == "Transpose":
-            first = node.inputs[0].producer()  # type: ignore[union-attr]
-            order = [_order(first)[axis] for axis in _order(node)]  # type: ignore[arg-type]
-            op.replace({node.outputs[0]: op(first.inputs[0]).transpose(order)})  # type: ignore[union-attr]
-        else:
-            source, shape = op(node.inputs[0].producer().inputs[0]), dims(node.outputs[0])  # type: ignore[union-attr]
-            is_back = dims(source.value) == shape
-            op.replace(
-                {node.outputs[0]: source if is_back else op.Reshape(source, list(shape or ()))}
-            )
+def simplify(model: ir.Model) -> None:
+    is_changed = True
+    while is_changed:
+        is_changed = False
+        for node, change in simplifications(model):
+            op, is_changed = Builder(model, node), True
+            op.replace(change(op))
+        sort(model)
 
 
-def idle_nodes(model: ir.Model) -> Iterator[tuple[ir.Node, list[ir.Value] | None]]:
-    """Each with the values that equal its results, or None if it merges with the node before it."""
+def simplifications(model: ir.Model) -> Iterator[tuple[ir.Node, Change]]:
+    """Each leaves fewer nodes. It may be made before the next is asked for."""
     seen: dict[Hashable, ir.Node] = {}
     for node in list(walk(model.graph)):
         if node.graph is None or node.domain or schema(node) is None or subgraphs(node):
             continue
-        if _merges(node) and opset_of(model) >= 5:
-            yield node, None
-        elif any(value.is_graph_output() for value in node.outputs):
-            continue
-        elif _changes_nothing(node):
-            yield node, [node.inputs[0]]  # type: ignore[list-item]
-        elif node.op_type not in _NEVER_MERGED:
-            first = seen.setdefault(_computation(node), node)
-            if first is not node and first.graph is not None:
-                yield node, list(first.outputs)
+        if (change := _dropped(node, seen) or merged(node)) is not None:
+            yield node, change
+
+
+def _dropped(node: ir.Node, seen: dict[Hashable, ir.Node]) -> Change | None:
+    if any(value.is_graph_output() for value in node.outputs) or node.op_type in _NEVER_SHARED:
+        return None
+    if _changes_nothing(node):
+        return lambda op: {node.outputs[0]: op.input(0)}
+    first = seen.setdefault(_computation(node), node)
+    if first is node or first.graph is None:
+        return None
+    return lambda op: dict(zip(node.outputs, map(op, first.outputs), strict=True))
 
 
 def _changes_nothing(node: ir.Node) -> bool:
@@ -69,39 +66,15 @@ def _changes_nothing(node: ir.Node) -> bool:
     if name in ("Identity", "Cast"):
         return source.type is not None
     if name == "Transpose":
-        return dims(source) is not None and _order(node) == sorted(_order(node))
-    if not _is_static(source) or dims(source) != dims(node.outputs[0]):
+        return dims(source) is not None and axis_order(node) == sorted(axis_order(node))
+    if not is_static(source) or dims(source) != dims(node.outputs[0]):
         return False
-    if name == "Slice":
-        steps = named_input(node, "steps")
-        return steps is None or bool(np.all(constant(steps) == 1))
-    if name == "Pad":
-        pads = named_input(node, "pads")
-        return bool(
-            np.all(np.asarray(attribute(node, "pads") if pads is None else constant(pads)) == 0)
-        )
+    if name in ("Pad", "Slice") and all(is_constant(v) for v in node.inputs[1:] if v is not None):
+        setting, idle = ("pads", 0) if name == "Pad" else ("steps", 1)
+        return bool(np.all(np.equal(parameter(node, setting, idle), idle)))
     if name in _NEUTRAL:
         return scalar(node.inputs[1]) == _NEUTRAL[name]
     return name in _SAME_IF_SAME_SHAPE
-
-
-def _merges(node: ir.Node) -> bool:
-    source = named_input(node, 0)
-    if source is None or len(source.uses()) > 1 or source.is_graph_output():
-        return False
-    if node.op_type == "Transpose":
-        return producer(source, "Transpose") is not None and dims(source) is not None
-    is_view = node.op_type in VIEWS - {"Identity"} and producer(source, *VIEWS) is not None
-    return is_view and _is_static(node.outputs[0])
-
-
-def _order(node: ir.Node) -> list[int]:
-    return attribute(node, "perm") or list(range(len(dims(node.inputs[0]) or ())))[::-1]
-
-
-def _is_static(value: ir.Value) -> bool:
-    shape = dims(value)
-    return shape is not None and all(shape)
 
 
 def _computation(node: ir.Node) -> Hashable:

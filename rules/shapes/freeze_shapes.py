@@ -14,7 +14,7 @@ from onnxfix.sizing.request import Request, given_ranks
 from onnxfix.sizing.solution import Axis, Solution, solve
 
 from ._folding import can_fold, fold_constants, inline_decided_ifs, refresh
-from ._idle import drop_idle_nodes, idle_nodes
+from ._idle import simplifications, simplify
 
 
 class FreezeShapes(ModelRule):
@@ -22,8 +22,8 @@ class FreezeShapes(ModelRule):
 
     A dimension with one size becomes that number, and so do those that are tied to it. One with a
     range stays dynamic. Shape arithmetic is folded, Ifs on sizes give way to the branch that they
-    take, and nodes that then do nothing or repeat another go. Quantised weights stay quantised, and
-    no constant of over 4 MB is made from smaller ones.
+    take, nodes that then do nothing or repeat another go, and neighbours that can be one node are
+    merged. Quantised weights stay quantised, and no constant over 4 MB is made from smaller ones.
     """
 
     name = "freeze-shapes"
@@ -44,7 +44,7 @@ class FreezeShapes(ModelRule):
         solution, sizes = _static_sizes(context)
         if named := _by_name(solution, sizes):
             yield Fault(f"to be static: {', '.join(f'{k} = {n}' for k, n in named.items())}")
-        elif can_fold(context.model) or any(idle_nodes(context.model)):
+        elif can_fold(context.model) or any(simplifications(context.model)):
             yield Fault("the shapes are static, and arithmetic on them can be folded")
 
     def fix(self, context: Context) -> None:
@@ -61,7 +61,7 @@ class FreezeShapes(ModelRule):
         refresh(model)
         inline_decided_ifs(model)
         fold_constants(model)
-        drop_idle_nodes(model)
+        simplify(model)
         refresh(model)
         for value in all_values(model.graph):
             if DECLARED in value.meta and value.shape is not None and value.shape.is_static():

@@ -113,8 +113,9 @@ def test_nan_is_tested_before_it_is_dropped(body):
 def test_a_size_from_a_float_input_is_a_finding(target):
     model = parse("""g (float[1,1,4,4] x, float[4] size) => (float[1,1,H,W] y) {
         s = Cast<to=7>(size) y = Resize(x, , , s) }""")
-    (found,) = rewrite(model, target).findings
+    cure, found = rewrite(model, target).findings
     assert found.blocks_build and "integer input" in found.advice
+    assert (cure.rule, cure.fix) == ("integer-size-inputs", "unsafe")
 
 
 def test_a_size_from_the_shape_of_a_float_input_is_none():

@@ -13,7 +13,15 @@ from tests.rules.differential import Differential
 from tests.rules.runtimes import Runtimes
 from tests.support import at_opset, parse
 
-RULES = [rule for rule in builtin_rules() if rule.example]
+# These change which inputs a model takes. tests/shapes compares them with the original.
+RESHAPING = (
+    "bind-inputs",
+    "distinct-dimensions",
+    "dynamic-batch",
+    "freeze-shapes",
+    "rename-inputs",
+)
+RULES = [rule for rule in builtin_rules() if rule.example and rule.name not in RESHAPING]
 
 # Why a rule's example cannot be compared at another size.
 NOT_RESIZABLE = {

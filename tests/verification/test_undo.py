@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 import onnxfix
+from onnxfix.api.reshaping import Reshaping
 from onnxfix.api.rewriting import make_rewriter
 from onnxfix.graph.io.load import load
 from onnxfix.settings import Settings
@@ -114,7 +115,7 @@ def test_a_rule_that_changes_no_arithmetic_is_not_blamed_for_results(
     write, activation, on_results, blamed
 ):
     path = write(f'g (float[4] x) => (float[4] "17") {{ [a] "17" = {activation}(x) }}')
-    rewriter = make_rewriter(path, load(path), Settings(), parse_target("rtx"))
+    rewriter = make_rewriter(Reshaping(path, load(path), Settings(), parse_target("rtx")))
 
     def unlucky(model):
         return "it differs" if model.graph.outputs[0].name != "17" else None

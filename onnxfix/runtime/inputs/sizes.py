@@ -54,6 +54,10 @@ class SizeChoice:
                 tried.append(distinct)
                 yield distinct
 
+    def was_foreseen(self, shapes: list[Shapes]) -> bool:
+        """Whether they are among the first attempts, so that the solver seems to be right."""
+        return shapes in itertools.islice(self.attempts(), 2 if self.request.is_given else 1)
+
     def corners(self, ran: Sequence[Shapes]) -> Iterator[list[Shapes]]:
         """For the dimensions that were given no minimum, the smallest sizes that should work.
 
@@ -152,7 +156,8 @@ class SizeChoice:
         solution, request = self.solution, self.request
         for small, large in self._ladder():
             if request.is_given:
-                yield self._requested(self._wanted(small), self._wanted(large))
+                for is_literal in (True, False):
+                    yield self._requested(self._wanted(small), self._wanted(large), is_literal)
             else:
                 points = (self._near(self._wanted(rung)) for rung in (small, large))
                 yield [solution.at(self._affordable(point)) for point in points]
@@ -168,7 +173,7 @@ class SizeChoice:
         for rungs in () if bounds else self._ladder():
             yield [solution.at(self._wanted(rung)) for rung in rungs]
 
-    def _requested(self, small: Sizes, large: Sizes) -> list[Shapes]:
+    def _requested(self, small: Sizes, large: Sizes, is_literal: bool) -> list[Shapes]:
         solution, request = self.solution, self.request
         if self._freed:
             small |= {name: large[name] for name in solution.batches}
@@ -182,21 +187,26 @@ class SizeChoice:
             (request.high, large),
             (request.usual, large),
         ):
-            inside += self._points_for(given, otherwise) if given else []
+            inside += self._points_for(given, otherwise, is_literal) if given else []
         return inside
 
-    def _points_for(self, given: Given, otherwise: Sizes) -> list[Shapes]:
-        """The given sizes if they go together and fit in memory, or else the nearest that do."""
+    def _points_for(self, given: Given, otherwise: Sizes, is_literal: bool) -> list[Shapes]:
+        """The given sizes if they go together and fit in memory, or else the nearest that do.
+
+        Unless it `is_literal`, they must also meet what the graph only prefers.
+        """
         solution, request = self.solution, self.request
         if not request.space.unmet:
             otherwise = request.space.near(otherwise)
         shapes = request.completed(given, otherwise)
         point = solution.point_of(shapes)
-        is_inside = (
-            request.space.unmet or not request.space.broken(point) or solution.at(point) != shapes
+        is_inside = all(
+            request.low.get(axis, 0) <= shapes[axis[0]][axis[1]] <= request.high.get(axis, math.inf)
+            for axis in solution.axes
         )
-        if is_inside and request.objection(given) is None:
-            is_kept = request.space.unmet or self._affordable(point) == point
+        is_wanted = is_inside and (is_literal or not request.space.broken(point))
+        if request.space.unmet or (is_wanted and request.objection(given) is None):
+            is_kept = request.space.unmet or self._is_comfortable(point)
             return [shapes if is_kept else solution.at(self._affordable(point))]
         wanted = request.bounds_of(given)
         firsts = sorted(wanted, key=solution.batches.__contains__)[:_MOST_MAXIMA]
@@ -208,12 +218,13 @@ class SizeChoice:
         space = self.request.space
         return space.near(wanted, start=space.near(dict.fromkeys(wanted, 0)))
 
-    def _affordable(self, point: Sizes) -> Sizes:
-        def fits(sizes: Sizes) -> bool:
-            inputs = self.solution.at(sizes).values()
-            is_made = all(math.prod(shape) <= MAX_GENERATED_ELEMENTS for shape in inputs)
-            return is_made and self._volumes.memory(sizes) <= _COMFORTABLE_BYTES
+    def _is_comfortable(self, point: Sizes) -> bool:
+        inputs = self.solution.at(point).values()
+        is_made = all(math.prod(shape) <= MAX_GENERATED_ELEMENTS for shape in inputs)
+        return is_made and self._volumes.memory(point) <= _COMFORTABLE_BYTES
 
+    def _affordable(self, point: Sizes) -> Sizes:
+        fits = self._is_comfortable
         batches = self.solution.batches.intersection(point)
         # The lengths go first, down to where a batch of a few would do.
         few = self.request.space.near(point | {name: min(point[name], 3) for name in batches})

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Array
-from onnxfix.graph.traits import VIEWS
+from onnxfix.graph.traits import ROUNDINGS, VIEWS
 from onnxfix.sizing.dry_run.moves import slices
 from onnxfix.sizing.dry_run.visit import MAX_ITEMS, Tensor, Unknown, Visit
 from onnxfix.sizing.formulas import Formula, add, call, multiply, product, subtract
@@ -149,5 +149,5 @@ _FLOATS: dict[str, Callable[..., Formula]] = _ANY_TYPE | {
     "Div": partial(call, "/"),
     "Neg": partial(call, "-", 0.0),
     "Reciprocal": partial(call, "/", 1.0),
-    **{name: partial(call, name.lower()) for name in ("Ceil", "Floor", "Pow", "Round", "Sqrt")},
+    **{name: partial(call, name.lower()) for name in ROUNDINGS | {"Pow", "Sqrt"}},
 }

@@ -21,7 +21,7 @@ _MEASURED = "builds with TensorRT-RTX 1.7"
 _PARSER = f"the importers of onnx-tensorrt 8.5 and 10.1, and {_MEASURED}"
 _TWO_ENGINES = (
     "Make both branches return the same shape, or export once for each value of the condition "
-    "and build two engines."
+    "and build two engines. If the condition is an input, --bind INPUT=VALUE does that."
 )
 _FIXED_SHAPES = (
     "Allocate the tensor at its largest size before the loop and write into it, export with a "

@@ -205,8 +205,6 @@ class Baseline:
     def _add_generated(self, session: Session) -> Style:
         errors: list[WorkerError] = []
         for style, shapes in itertools.product(STYLES, self.sizes.attempts()):
-            if not errors and (excess := next(filter(None, map(self.sizes.excess, shapes)), None)):
-                raise WorkerError(excess)
             twice = shapes * 2 if len(shapes) == 1 else shapes
             try:
                 samples = [generate(self._model, s, seed, style) for seed, s in enumerate(twice)]
@@ -230,7 +228,7 @@ class Baseline:
         raise WorkerError(f"no generated input suits it; pass --inputs or --shape ({errors[0]})")
 
     def _judge_sizes(self, generated: list[Shapes]) -> None:
-        self._is_solved = generated == next(self.sizes.attempts())
+        self._is_solved = self.sizes.was_foreseen(generated)
         ran = [shapes_of(sample) for sample in self.samples]
         self.notes += filter(None, [self.sizes.shortfall(ran)])
         if not self.real_count and (short := self.sizes.only_at_one(ran)):

@@ -38,6 +38,9 @@ def _view(tracker: Tracker, node: ir.Node) -> None:
     natural = _as_written(tracker, node, place)
     found = tracker.places[result] = _after_view(tracker, node, place, natural)
     after = tracker.formulas(result)
+    if _is_transposition(tracker, node, found):
+        _transpose(tracker, node, place)
+        return
     wanted = _listed(tracker, node, "shape") if node.op_type == "Reshape" else None
     copies = (
         []
@@ -66,6 +69,29 @@ def _view(tracker: Tracker, node: ir.Node) -> None:
         tracker.change_input(node, 1, scaled)
     else:
         raise DeclinedAt(node, "it drops the batch's axis, and the others are dynamic")
+
+
+def _is_transposition(tracker: Tracker, node: ir.Node, found: Place) -> bool:
+    """Optimisers write a Transpose that only moves a batch of 1 as a Reshape."""
+    before, after = tracker.formulas(node.inputs[0]), tracker.formulas(node.outputs[0])
+    is_alone = before[tracker.places[node.inputs[0]].axis] == 1
+    is_convolved = any(reader.op_type == "Conv" for reader in node.outputs[0].consumers())
+    if node.op_type != "Reshape" or not is_alone or after[found.axis] == 1 or is_convolved:
+        return False
+    return 0 < after.count(1) <= before.count(1) and all(isinstance(n, int) for n in after)
+
+
+def _transpose(tracker: Tracker, node: ir.Node, place: Place) -> None:
+    rest = tracker.formulas(node.outputs[0])
+    rest.pop(axis := rest.index(1))
+    tracker.places[node.outputs[0]] = Place(axis)
+
+    def moved(x: Expr) -> Expr:
+        first = x.transpose([place.axis, *(n for n in range(x.rank) if n != place.axis)])
+        order = [*range(1, axis + 1), 0, *range(axis + 1, len(rest) + 1)]
+        return x.op.Reshape(first, [-1, *rest]).transpose(order)
+
+    tracker.change_result(node, moved)
 
 
 def _as_written(tracker: Tracker, node: ir.Node, place: Place) -> int | None:
