@@ -1,5 +1,6 @@
 """Measures what the HTML report draws for `apply` and `verify`, which costs two more runs."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from onnxfix.api.quiet import quietly
@@ -10,6 +11,7 @@ from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.diagnosis.survey import peaks, survey
 from onnxfix.errors import InputError
 from onnxfix.graph.io.load import load
+from onnxfix.graph.io.stamp import recorded_reshaping
 from onnxfix.results import Result
 from onnxfix.results.figures import Figures
 from onnxfix.runtime.model_file import ModelFile
@@ -34,12 +36,25 @@ def illustrate(result: Result, settings: Settings) -> Figures | None:
         return Figures(f"Nothing could be measured: {error}")
 
 
+def _sampled(runtime: Runtime, *paths: Path) -> tuple[SampledModel, SampledModel]:
+    """Where the batch was freed, both get one part of it."""
+    first, second = (ModelFile(path, load(path)) for path in paths)
+    is_reshaped = recorded_reshaping(first.model) != recorded_reshaping(second.model)
+    baseline = Baseline(runtime, first, reshaped=second if is_reshaped else None)
+    original = SampledModel.of(baseline)
+    if (adapter := baseline.adapter) is None:
+        return original, on_same_inputs(original, second.path)
+    parts = [next(adapter.parts(sample)) for sample in original.samples]
+    adapted = [adapter.for_original(part) for part in parts]
+    return replace(original, samples=adapted), replace(original, file=second, samples=parts)
+
+
 def _measure(runtime: Runtime, original_path: Path, candidate_path: Path) -> Figures:
-    original = SampledModel.of(Baseline(runtime, ModelFile(original_path, load(original_path))))
     if original_path == candidate_path:  # it was overwritten, or nothing was written
+        original = SampledModel.of(Baseline(runtime, ModelFile(original_path, load(original_path))))
         ranges = peaks(survey(original.sample(0)))
         return Figures(f"{original_path} on the CPU.", points(original.graph, ranges, {}))
-    candidate = on_same_inputs(original, candidate_path)
+    original, candidate = _sampled(runtime, original_path, candidate_path)
     pairs = paired_outputs(original, candidate)
     number, expected, actual = worst_sample(original, candidate, pairs, simulate)
     before = survey(original.sample(number))

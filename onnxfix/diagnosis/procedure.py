@@ -1,7 +1,7 @@
 """Decides what to examine, from what the model is and what this machine can do."""
 
 from onnxfix.diagnosis.builds.failures import diagnose_failure, failure_of
-from onnxfix.diagnosis.builds.shapes import misshapen
+from onnxfix.diagnosis.builds.shapes import misnamed, misshapen
 from onnxfix.diagnosis.conclusion import Conclusion
 from onnxfix.diagnosis.engine.outputs import diagnose_engine
 from onnxfix.diagnosis.models.comparison import compare_models
@@ -34,6 +34,8 @@ def diagnose_model(sampled: SampledModel, baseline: Baseline) -> Conclusion:
         failure = None if found.cannot_build else failure_of(sampled, run=False)
     except EngineFailure as error:
         failure = error
+    if failure is not None and failure.phase != "parser" and (culprit := misnamed(sampled)):
+        return Conclusion("build", f"{found} fails, so the inputs' axes were compared", culprit)
     if failure is not None:
         summary = f"shrank the model for as long as {found} failed on it in the same way"
         return Conclusion("build", summary, diagnose_failure(sampled, failure))

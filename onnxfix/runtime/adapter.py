@@ -1,6 +1,6 @@
 """Runs an original on the inputs of a model whose inputs were renamed, bound or batched."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,22 +39,28 @@ class Adapter:
         return cls(names, bound, batch, tuple(v.name or "" for v in original.graph.outputs))
 
     def run(self, run: Callable[[Tensors], Tensors], feeds: Tensors) -> Tensors:
-        """A batch is run in parts of the exported size. The last is filled up from the first."""
+        """A batch is run in parts, and the results are joined."""
         if (batch := self.batch) is None:
             return run(self.for_original(feeds))
-        counts = {len(feeds[name]) for name in batch.inputs if name in feeds}
-        if len(counts) != 1 or not (count := counts.pop()):
-            raise WorkerError("the inputs hold no items, or different numbers of them")
-        parts = []
-        for start in range(0, count, batch.size):
-            items = np.arange(start, start + batch.size) % count
-            part = {name: feeds[name][items] for name in batch.inputs if name in feeds}
-            parts.append(run(self.for_original({**feeds, **part})))
+        parts = [run(self.for_original(part)) for part in self.parts(feeds)]
+        count = next(len(feeds[name]) for name in batch.inputs if name in feeds)
         axes = dict(zip(self.outputs, batch.output_axes, strict=False))
         return {
             name: _joined([part[name] for part in parts], axes.get(name), count / batch.size)
             for name in parts[0]
         }
+
+    def parts(self, feeds: Tensors) -> Iterator[Tensors]:
+        """Each has the batch that was exported. The last is filled up from the first."""
+        if (batch := self.batch) is None:
+            yield feeds
+            return
+        counts = {len(feeds[name]) for name in batch.inputs if name in feeds}
+        if len(counts) != 1 or not (count := counts.pop()):
+            raise WorkerError("the inputs hold no items, or different numbers of them")
+        for start in range(0, count, batch.size):
+            items = np.arange(start, start + batch.size) % count
+            yield {name: a[items] if name in batch.inputs else a for name, a in feeds.items()}
 
     def for_original(self, feeds: Tensors) -> Tensors:
         whole = {**feeds, **self.bound}

@@ -21,7 +21,7 @@ def wrongly_shared(
     model: ir.Model, settings: Settings, sample_shapes: SampleShapes
 ) -> dict[str, list[list[Axis]]]:
     """For each such name, the groups of axes that do belong together."""
-    shared = _shared_names(model)
+    shared = shared_axes(model)
     if not shared:
         return {}
     ranks, record = given_ranks(settings), recorded_reshaping(model)
@@ -33,16 +33,16 @@ def wrongly_shared(
     doubted = {
         name: axes
         for name, axes in shared.items()
-        if is_contradicted or _is_implausible(name, axes) or _differ_in([*given, *samples], axes)
+        if is_contradicted or _is_implausible(name, axes) or differ_in([*given, *samples], axes)
     }
     apart = Solution(model, ranks, trusts_names=False) if doubted else None
     found = {}
     for name, axes in doubted.items():
         assert apart is not None
         formulas = {axis: apart.shapes[axis[0]][axis[1]] for axis in axes}
-        if _is_implausible(name, axes) or _differ_in(given, axes):
+        if _is_implausible(name, axes) or differ_in(given, axes):
             keys: dict[Axis, object] = dict(formulas)
-        elif _differ_in(samples, axes):
+        elif differ_in(samples, axes):
             keys = {axis: tuple(shapes[axis[0]][axis[1]] for shapes in samples) for axis in axes}
         elif any(_must_differ(formulas[axes[0]], other) for other in formulas.values()):
             keys = dict(formulas)
@@ -56,7 +56,7 @@ def wrongly_shared(
     return found
 
 
-def _shared_names(model: ir.Model) -> dict[str, list[Axis]]:
+def shared_axes(model: ir.Model) -> dict[str, list[Axis]]:
     axes = defaultdict(list)
     for value in runtime_inputs(model):
         for position, dim in enumerate(value.shape or ()):
@@ -71,7 +71,7 @@ def _is_implausible(name: str, axes: list[Axis]) -> bool:
     return dimension_name(ir.SymbolicDim(name)) is None or is_batch_and_side
 
 
-def _differ_in(seen: Sequence[Shapes], axes: list[Axis]) -> bool:
+def differ_in(seen: Sequence[Shapes], axes: list[Axis]) -> bool:
     rows = ({s[name][at] for name, at in axes if at < len(s.get(name, ()))} for s in seen)
     return any(len(row) > 1 for row in rows)
 

@@ -1,5 +1,6 @@
 """The sizes that the user asked for, checked, and carried to the dimensions that they imply."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import NoReturn
@@ -102,7 +103,7 @@ class Request:
                 if given is self.high:
                     room = self.solution.space.within([(formula, None, size)])
                     rest = {other: n for other, n in least.items() if other != name}
-                    found[name] = room.near({name: size * 64} | rest, room.near(least))[name]
+                    found[name] = room.near({name: size * 64} | rest, room.smallest)[name]
                 else:
                     found[name] = self.point(given, least)[name]
         return found | self._plain(given)
@@ -153,11 +154,21 @@ class Request:
         return {name: size for name, size in reversed(list(names)) if name in self.solution.free}
 
     def _check_each(self, given: Given) -> None:
-        """The bounds of different dimensions need not work together."""
+        """The bounds of different dimensions need not work together, unless they are baked."""
+        solution = self.solution
+        baked = {axis: size for axis, size in given.items() if self._is_baked(axis)}
         for axis in {(self._formula(axis), size): axis for axis, size in given.items()}.values():
-            name = self.solution.axes[axis]
-            alike = (other for other, own in self.solution.axes.items() if own == name)
-            self._check_together(dict.fromkeys(alike, given[axis]))
+            alike = (other for other, own in solution.axes.items() if own == solution.axes[axis])
+            self._check_together(baked if axis in baked else dict.fromkeys(alike, given[axis]))
+        for axis in baked:
+            # Another aspect ratio may have as many pixels, and run, but not as it was meant to.
+            if self.high.get(axis, 0) >= 2 * self.low.get(axis, math.inf):
+                called = solution.names[solution.axes[axis]]
+                _refuse(solution, f"the model does not take a range of sizes for {called!r}")
+
+    def _is_baked(self, axis: Axis) -> bool:
+        names = axes_in(self._formula(axis))
+        return len(names) == 1 and all(self.solution.limits[name].is_narrow for name in names)
 
     def _check_together(self, given: Given) -> None:
         if (objection := self.objection(given)) is not None:

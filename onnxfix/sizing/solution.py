@@ -138,7 +138,12 @@ class Solution:
                 is_returned = result.is_graph_output() and not self._is_image(value.name or "")
                 if is_named or (is_like_keys and is_returned):
                     found.add(name)
-        return found
+        # A merged decoder that is bound to its first step still takes a cache, and ignores it.
+        read = {value.name for value in self.inputs if value.uses()}
+        unread = set(self.free) - {
+            name for (holder, _), name in self.axes.items() if holder in read
+        }
+        return found | {name for name in unread if _CACHE_NAME.search(self.names[name])}
 
     @cached_property
     def image_sides(self) -> set[str]:
@@ -148,10 +153,7 @@ class Solution:
     @cached_property
     def limits(self) -> dict[str, Limits]:
         """Of each free dimension, with the others as small as they can be."""
-        base = self.space.base
-        least = {name: self.space.limits(name, base, floor=0).least for name in self.free}
-        smallest = self.space.near(least)
-        return {name: self.space.limits(name, smallest, floor=0) for name in self.free}
+        return {name: self.space.limits(name, self.space.smallest) for name in self.free}
 
     def _is_image(self, holder: str) -> bool:
         shape = self.shapes[holder]

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ Sizes = dict[str, int]
 _NEAR = 4096
 _FAR = 1 << 19
 _LARGEST = 1 << 30
-_GRID = np.union1d(np.arange(1, 65), np.arange(64, 2049, 8))
+_GRID = np.union1d(np.arange(65), np.arange(64, 2049, 8))
 _ROUND_ENOUGH = 256
 
 
@@ -56,19 +57,24 @@ class Space:
                 self.unmet.append(broken)
             self.base = mended or self.base
 
+    @cached_property
+    def smallest(self) -> Sizes:
+        return self.near(dict.fromkeys(self.base, 0))
+
     def broken(self, point: Point) -> Demand | None:
         number = Evaluation(point)
         return next((demand for demand in self.demands if not demand.holds(number)), None)
 
     def within(self, ranges: Iterable[tuple[Formula, int | None, int | None]]) -> "Space":
         """With a least and a most for each of some formulas."""
-        start, bounds = dict(self.base), dict[Demand, None]()
+        start = dict(self.smallest)
+        bounds = dict.fromkeys(demand for demand in self.demands if demand.node is None)
         for formula, low, high in ranges:
             bounds[Demand("at least", formula, low or 0)] = None
             bounds[Demand("at least", _LARGEST * 2 if high is None else high, formula)] = None
             if (name := getattr(formula, "name", None)) in start:
                 start[name] = int(np.clip(start[name], low, _LARGEST if high is None else high))
-        return Space([*bounds, *self.demands], start, self._batches)
+        return Space(bounds | dict.fromkeys(self.demands), start, self._batches)
 
     def near(self, wanted: Mapping[str, int], start: Sizes | None = None) -> Sizes:
         """The closest point that works, reached from a `start` that does. The first go first."""
@@ -84,9 +90,9 @@ class Space:
             point[name] = int(sizes[np.abs(sizes - wanted[name] - 0.25).argmin()])
         return point
 
-    def limits(self, name: str, point: Sizes, floor: int = 1) -> Limits:
+    def limits(self, name: str, point: Sizes) -> Limits:
         """Of one dimension, while the others stay at `point`, which must work."""
-        sizes = np.arange(floor, max(_NEAR, 3 * point[name]))
+        sizes = np.arange(max(_NEAR, 3 * point[name]))
         working = sizes[self._works(point, name, sizes)]
         if not working.size:
             return Limits(point[name], point[name], None)
@@ -144,7 +150,7 @@ class Space:
         others = [name for name in names if name not in self._batches]
         groups = dict.fromkeys(filter(None, [tuple(others), *((name,) for name in names)]))
         for group in groups:
-            yield dict.fromkeys(group, np.arange(1, _NEAR + 1))
+            yield dict.fromkeys(group, np.arange(_NEAR + 1))
         first, second = (sizes.ravel() for sizes in np.meshgrid(_GRID, _GRID, indexing="ij"))
         if batches and others:
             yield dict.fromkeys(batches, first) | dict.fromkeys(others, second)

@@ -8,9 +8,12 @@ from onnxfix.diagnosis.conclusion import Culprit, Cure, Part, divergence
 from onnxfix.diagnosis.pieces import computed, reads
 from onnxfix.diagnosis.remedies import remedy
 from onnxfix.diagnosis.sampled_model import SampledModel
+from onnxfix.results.diagnosis import Divergence
+from onnxfix.runtime.inputs.samples import shapes_of
 from onnxfix.runtime.simulation.rounding import bare_node, widen
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.worker import WorkerError
+from onnxfix.sizing.naming import differ_in, shared_axes
 
 _SHAPE = "onnxfix/shape/"
 _SUSPECTS_TRIED = 4
@@ -30,6 +33,25 @@ def misshapen(sampled: SampledModel) -> Culprit | None:
                 advice, cure = "Export the model with a shape for that input.", Cure("check")
             found = divergence(values[name], "operator", detail, advice)
             return Culprit(found, Part(sampled, [node]), cure)
+    return None
+
+
+def misnamed(sampled: SampledModel) -> Culprit | None:
+    """Axes of one name but different sizes, for which the builder blames whatever node is first."""
+    shapes = [shapes_of(sample) for sample in sampled.samples]
+    for name, axes in shared_axes(sampled.file.model).items():
+        if differ_in(shapes, axes):
+            listed = ", ".join(
+                f"axis {axis} of {holder!r}" for holder, axis in axes[:_SUSPECTS_TRIED]
+            )
+            found = Divergence(
+                node=None,
+                operator=None,
+                cause="build-failure",
+                detail=f"TensorRT gives axes called {name!r} one size, and these differ: {listed}",
+                advice="Give them names of their own, as the rule distinct-dimensions does.",
+            )
+            return Culprit(found, Part(sampled, ()), Cure("apply"))
     return None
 
 

@@ -23,7 +23,7 @@ _MAX_STRIDE = 512
 _COMFORTABLE_BYTES = 2 << 30
 _ASSUMED_MEMORY = 16 << 30
 # An example profile reaches these sizes, unless a tensor would then have more elements than this.
-_EXAMPLE_SIDE, _EXAMPLE_TOKENS, _EXAMPLE_BATCH = 512, 128, 8
+_EXAMPLE_SIDE, _EXAMPLE_TOKENS, _EXAMPLE_CONTEXT, _EXAMPLE_BATCH = 512, 128, 2048, 8
 _EXAMPLE_ELEMENTS = 1 << 28
 _MOST_MAXIMA = 3
 
@@ -169,9 +169,11 @@ class SizeChoice:
         else:
             subsets = [bounds] if bounds else []
         for subset, (small, _) in itertools.product(subsets, self._ladder()):
-            yield [request.completed(given, self._wanted(small)) for given in subset]
+            otherwise = self._affordable(self._near(self._wanted(small)))
+            yield [request.completed(given, otherwise) for given in subset]
         for rungs in () if bounds else self._ladder():
-            yield [solution.at(self._wanted(rung)) for rung in rungs]
+            if all(self._is_comfortable(self._wanted(rung)) for rung in rungs):
+                yield [solution.at(self._wanted(rung)) for rung in rungs]
 
     def _requested(self, small: Sizes, large: Sizes, is_literal: bool) -> list[Shapes]:
         solution, request = self.solution, self.request
@@ -216,7 +218,7 @@ class SizeChoice:
     def _near(self, wanted: Sizes) -> Sizes:
         """Where the sizes do not go together, the first get their way."""
         space = self.request.space
-        return space.near(wanted, start=space.near(dict.fromkeys(wanted, 0)))
+        return space.near(wanted, start=space.smallest)
 
     def _is_comfortable(self, point: Sizes) -> bool:
         inputs = self.solution.at(point).values()
@@ -238,8 +240,20 @@ class SizeChoice:
     def _generous(self, high: Sizes) -> Sizes:
         solution = self.solution
         goals = dict.fromkeys(solution.image_sides, _EXAMPLE_SIDE)
-        if solution.caches:
-            goals |= {name: _EXAMPLE_TOKENS for name in high if name not in solution.batches}
+        texts = {
+            v.name
+            for v in solution.inputs
+            if v.dtype and v.dtype.is_integer() and len(v.shape or ()) == 2
+        }
+        tokens = {
+            name
+            for (holder, _), name in solution.axes.items()
+            if holder in texts or solution.caches
+        }
+        if lengths := {n: solution.names[n] for n in high if n in tokens - solution.batches}:
+            goals |= {
+                n: _EXAMPLE_CONTEXT if "encoder" in lengths[n] else _EXAMPLE_TOKENS for n in lengths
+            }
         if self._freed:
             goals |= dict.fromkeys(solution.batches.intersection(high), _EXAMPLE_BATCH)
         goals = {name: size for name, size in goals.items() if name not in self._baked}

@@ -13,13 +13,13 @@ from onnxfix.errors import Declined
 from onnxfix.graph import operator
 from onnxfix.graph.dimensions import sizes_of
 from onnxfix.graph.operators.branches import branches
-from onnxfix.sizing.dry_run import layers, moves, numbers
+from onnxfix.sizing.dry_run import attention, layers, moves, numbers
 from onnxfix.sizing.dry_run.visit import DryRun, Shape, Tensor, Unknown, Visit
 from onnxfix.sizing.formulas import Formula, Point, call, multiply
 
 __all__ = ["DryRun", "Shape", "dry_run"]
 
-_RULES = layers.RULES | moves.RULES
+_RULES = attention.RULES | layers.RULES | moves.RULES
 _GIVING_UP = (Unknown, Declined, ArithmeticError, LookupError, TypeError, ValueError)
 
 

@@ -1,11 +1,14 @@
 """The sizes that layers of arithmetic give and need."""
 
-from onnxfix.graph import named_input
+import onnx_ir as ir
+
+from onnxfix.graph import operator
 from onnxfix.graph.operators.einsum import parse_equation
+from onnxfix.graph.operators.microsoft import LIKE_INPUT
 from onnxfix.graph.operators.windows import Window, windows
 from onnxfix.graph.traits import ELEMENTWISE, POOLS, RECURRENT, REDUCTIONS, operator_set
-from onnxfix.sizing.dry_run.visit import Rule, Shape, Unknown, Visit
-from onnxfix.sizing.formulas import Formula, add, call, multiply, product, subtract
+from onnxfix.sizing.dry_run.visit import Rule, Shape, Visit
+from onnxfix.sizing.formulas import Formula, add, call, multiply
 
 _SAME_SHAPE = operator_set(
     "CastLike Clip CumSum Dropout Identity LogSoftmax ScatterElements Softmax Trilu"
@@ -115,34 +118,19 @@ def _top_k(visit: Visit) -> list[Shape]:
     return [shape, shape]
 
 
-def _group_query_attention(visit: Visit) -> list[Shape]:
-    batch, length, width = visit.shape()
-    heads, kv_heads = visit.setting("num_heads"), visit.setting("kv_num_heads")
-    head = call("//", width, heads if visit.has(1) else heads + 2 * kv_heads)
-    for position in filter(visit.has, (1, 2)):
-        needed = (batch, length, multiply(head, kv_heads))
-        for pair in zip(visit.shape(position), needed, strict=True):
-            visit.equal(*pair)
-    held = 0
-    for position in filter(visit.has, (3, 4)):
-        rows, groups, size, depth = visit.shape(position)
-        for pair in ((rows, batch), (groups, kv_heads), (depth, head)):
-            visit.equal(*pair)
-        held = visit.equal(size, held or size)
-        if (past := named_input(visit.node, position)) and len(visit.node.outputs) > position - 2:
-            visit.run.extended[past] = 2, visit.node.outputs[position - 2]
-    visit.equal(visit.shape(5)[0], batch)
-    if (total := visit.tensor(6).items) is None:
-        raise Unknown
-    # onnxruntime also takes a cache that is longer than what it holds.
-    visit.demand("equal", subtract(total.item(), length), held, soft=True)
-    # It takes several new tokens after a past only for a batch of 1.
-    several = product([subtract(batch, 1), subtract(length, 1), held])
-    visit.demand("at least", 0, several, soft=True)
-    if visit.setting("do_rotary"):
-        visit.demand("at least", visit.shape(7)[0], total.item())
-    cache = [batch, kv_heads, call("max", total.item(), held), head]
-    return [[batch, length, multiply(head, heads)], cache, cache]
+def _like_input(visit: Visit) -> list[Shape]:
+    alike = LIKE_INPUT[operator(visit.node)].outputs
+    return [
+        visit.shape() if n in alike else [None] * len(visit.shape()) for n in range(max(alike) + 1)
+    ]
+
+
+def _packed_gather(visit: Visit) -> list[Shape]:
+    table, data = visit.shape(), visit.node.inputs[0]
+    if data is not None and data.dtype == ir.DataType.UINT8:
+        table[-1] = multiply(table[-1], 8 // visit.setting("bits", 4))
+    axis = visit.setting("gather_axis", 0) % len(table)
+    return [[*table[:axis], *visit.shape(1), *table[axis + 1 :]]]
 
 
 def _packed_matmul(visit: Visit) -> list[Shape]:
@@ -152,6 +140,7 @@ def _packed_matmul(visit: Visit) -> list[Shape]:
 
 
 RULES: dict[str, Rule] = {
+    **{name: _like_input for name, result in LIKE_INPUT.items() if result.shape == "same"},
     **dict.fromkeys(ELEMENTWISE | {"PRelu"}, _elementwise),
     **dict.fromkeys(_SAME_SHAPE, lambda visit: [visit.shape()]),
     **dict.fromkeys(REDUCTIONS | {"ArgMax", "ArgMin"}, _reduce),
@@ -165,6 +154,6 @@ RULES: dict[str, Rule] = {
     "Einsum": _einsum,
     "Gemm": _gemm,
     "TopK": _top_k,
-    "com.microsoft.GroupQueryAttention": _group_query_attention,
+    "com.microsoft.GatherBlockQuantized": _packed_gather,
     "com.microsoft.MatMulNBits": _packed_matmul,
 }

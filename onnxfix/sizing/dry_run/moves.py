@@ -68,8 +68,8 @@ def _concat(visit: Visit) -> list[Shape]:
     # onnxruntime skips an empty operand, whatever its other sizes.
     shapes = [shape for shape in visit.shapes() if 0 not in shape] or visit.shapes()
     joined = visit.setting("axis") % len(shapes[0])
-    if len(visit.node.inputs) > 1 and visit.node.inputs[0] is not None:
-        visit.run.extended[visit.node.inputs[0]] = joined, visit.node.outputs[0]
+    if len(visit.node.inputs) > 1:
+        visit.appends(0, joined, 0)
     columns = enumerate(zip(*shapes, strict=True))
     return [[functools.reduce(add, c) if a == joined else visit.equal(*c) for a, c in columns]]
 

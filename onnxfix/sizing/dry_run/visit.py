@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnxfix.graph import Array, attribute, constant, dims, is_constant, named_input
+from onnxfix.graph import Array, attribute, constant, dims, is_constant, is_used, named_input
 from onnxfix.graph.dimensions import Symbolic
 from onnxfix.sizing.demands import Demand, Relation
 from onnxfix.sizing.formulas import Evaluation, Formula, Point, axes_in, depth
@@ -50,7 +50,7 @@ class DryRun:
     @functools.cached_property
     def is_complete(self) -> bool:
         """Whether every size follows from those of the inputs."""
-        shapes = {tensor.shape for value, tensor in self.tensors.items() if value.name}
+        shapes = {tensor.shape for value, tensor in self.tensors.items() if is_used(value)}
         return all(shape is not None and None not in shape for shape in shapes)
 
     def broken(self) -> Demand | None:
@@ -108,6 +108,11 @@ class Visit:
         if not isinstance(count := math.prod(self.shape(name)), int) or count > MAX_ITEMS:
             raise Unknown
         return [None] * count
+
+    def appends(self, operand: int, axis: int, result: int) -> None:
+        value, outputs = self.node.inputs[operand], self.node.outputs
+        if value is not None and result < len(outputs):
+            self.run.extended[value] = axis, outputs[result]
 
     def demand(self, relation: Relation, left: Formula, right: Formula, soft: bool = False) -> None:
         if left is None or right is None or self.when is None or left == right:
