@@ -275,6 +275,14 @@ def resnet50(stem: Path) -> Iterator[Path]:
     return export(stem, model, samples, axes=BATCH_AXIS, exporters=["torchscript"], output="logits")
 
 
+def swin(stem: Path) -> Iterator[Path]:
+    """Swin-T, with random weights."""
+    torch.manual_seed(0)
+    model = transformers.SwinForImageClassification(transformers.SwinConfig(num_labels=1000))
+    samples = random_samples("pixel_values", synthetic_image)
+    return export(stem, model, samples, axes=BATCH_AXIS, exporters=["torchscript"], output="logits")
+
+
 def distilgpt2(stem: Path) -> Iterator[Path]:
     repo = "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(repo, use_cache=False)
@@ -334,6 +342,7 @@ MODELS: dict[str, Callable[[Path], Iterator[Path]]] = {
     "flan-t5": flan_t5,
     "dinov2": dinov2,
     "resnet50": resnet50,
+    "swin": swin,
     "distilgpt2": distilgpt2,
     "nafnet": nafnet,
     "minilm-xenova": partial(published_minilm, "onnx/model.onnx"),

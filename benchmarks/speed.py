@@ -1,7 +1,7 @@
 """Times whole onnxfix processes beside their peers, and prints the table in docs/performance.md.
 
     pip install onnxslim psutil
-    python benchmarks/export_models.py MODELS minilm-xenova piper
+    python benchmarks/export_models.py MODELS minilm-xenova piper swin
     python benchmarks/speed.py MODELS [--only SECTION...]
 
 The 5 GB rows need 15 GB of free space in TMPDIR.
@@ -105,6 +105,19 @@ def rewriting(models: Path, work: Path) -> Iterator[str]:
         if name == "minilm-xenova":
             verified, onnxsim = measure(apply, peers["onnxsim"])
             yield row("`apply` through the build, MiniLM", verified, "onnxsim", onnxsim, "1")
+
+
+def freezing(models: Path, work: Path) -> Iterator[str]:
+    model, outputs = models / "swin-torchscript.onnx", (work / "ours.onnx", work / "theirs.onnx")
+    freeze = [*ONNXFIX, "apply", model, "-o", outputs[0], "--freeze", "--dim", "batch=1"]
+    simplify = [SCRIPTS / "onnxsim", model, outputs[1], "--overwrite-input-shape", "1,3,224,224"]
+    *ours, theirs = measure(freeze, [*freeze, *QUICK], simplify, repeats=3)
+    own, peer = (len(onnx.load(path).graph.node) for path in outputs)
+    for cost, how, goal in zip(
+        ours, ("through the build", "`--verify none`"), ("", "1"), strict=True
+    ):
+        title = f"`--freeze` {how}, Swin-T, to {own} nodes"
+        yield row(title, cost, f"onnxsim, to {peer} nodes", theirs, goal)
 
 
 def starting(models: Path, work: Path) -> Iterator[str]:
@@ -212,7 +225,14 @@ def write_huge_model(path: Path, layers: int, width: int) -> Path:
     return path
 
 
-SECTIONS: list[Callable[[Path, Path], Iterator[str]]] = [rewriting, starting, scaling, many, huge]
+SECTIONS: list[Callable[[Path, Path], Iterator[str]]] = [
+    rewriting,
+    freezing,
+    starting,
+    scaling,
+    many,
+    huge,
+]
 
 
 def compile_onnxfix() -> None:

@@ -47,6 +47,7 @@ REPAIRS = {
     "two-attention-nodes": ("expand-function", "10.14", None),
 }
 PLUGINS = {"plugin-batched-nms": ("11", "10"), "plugin-deform-85": ("8.5", "8.6")}
+OWN_TESTS = ("shapes", "unsound")
 NOT_IN_ONNXRUNTIME = ("fp4-before-10-8", "instance-norm-bf16")
 RUNNABLE = [*(name for name in REPAIRS if name not in NOT_IN_ONNXRUNTIME), "trilu-infinite"]
 
@@ -58,7 +59,7 @@ def case(name):
 
 
 def test_every_case_has_an_outcome():
-    names = {path.stem for path in FOLDER.glob("*/*.onnxtxt") if path.parent.name != "unsound"}
+    names = {path.stem for path in FOLDER.glob("*/*.onnxtxt") if path.parent.name not in OWN_TESTS}
     assert names == {*REPAIRS, *PLUGINS, *RUNNABLE}
 
 

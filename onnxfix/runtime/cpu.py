@@ -18,7 +18,7 @@ from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.scratch import Scratch
 from onnxfix.runtime.simulation.rounding import widen
-from onnxfix.runtime.substitutes import cut_out_plugins, seed_random_nodes
+from onnxfix.runtime.substitutes import cut_out_plugins, rounding_nodes, seed_random_nodes
 from onnxfix.runtime.worker import Worker, WorkerDied, WorkerError
 
 WORKER = "reference_worker.py"
@@ -55,6 +55,8 @@ class Session:
         model = load(file.path)
         self.dropped_outputs = cut_out_plugins(model, original_names or {}) if file.plugins else []
         seed_random_nodes(model, seed)
+        for node in rounding_nodes(model):
+            del node.attributes["accuracy_level"]
         (edit or widen)(model)
         _spell_out_idle_casts(model)
         model.ir_version = min(model.ir_version, _WIDELY_READ_IR)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxfix.graph.io.load import is_text, repairs_of
 from onnxfix.runtime.simulation.rounding import has_reduced_precision
-from onnxfix.runtime.substitutes import plugin_nodes, random_nodes
+from onnxfix.runtime.substitutes import plugin_nodes, random_nodes, rounding_nodes
 
 
 class ModelFile:
@@ -17,5 +17,5 @@ class ModelFile:
         self.reduced = has_reduced_precision(model)
         self.random = bool(random_nodes(model))
         self.plugins = sorted({node.op_type for node in plugin_nodes(model)})
-        needs_edits = self.reduced or self.random or self.plugins
+        needs_edits = self.reduced or self.random or self.plugins or rounding_nodes(model)
         self.runs_as_is = not (needs_edits or is_text(path) or repairs_of(model).unnamed_outputs)

@@ -5,7 +5,18 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, dims, is_constant, named_input, schema, walk, with_inner
+from onnxfix.graph import (
+    Builder,
+    Expr,
+    attribute,
+    dims,
+    is_constant,
+    named_input,
+    operator,
+    schema,
+    walk,
+    with_inner,
+)
 from onnxfix.graph.editing.edit import remove_if_dead, unused_values
 from onnxfix.graph.traits import RANDOM, operator_set
 
@@ -14,6 +25,12 @@ _RUNNABLE = operator_set("""
     Affine Crop DynamicSlice Erfc ImageScaler LayerNormalization ParametricSoftplus Scale ScaledTanh
     SimplifiedLayerNormalization
 """)
+
+
+def rounding_nodes(model: ir.Model) -> list[ir.Node]:
+    """Those that allow onnxruntime to round their input, which would hide a wrong rewrite."""
+    products = (node for node in walk(model.graph) if operator(node) == "com.microsoft.MatMulNBits")
+    return [node for node in products if attribute(node, "accuracy_level", 0) > 1]
 
 
 def random_nodes(model: ir.Model) -> list[ir.Node]:

@@ -101,9 +101,9 @@ class Request:
             formula = self._formula(axis)
             for name in axes_in(formula).difference(self._plain(given), found):
                 if given is self.high:
-                    room = self.solution.space.within([(formula, None, size)])
-                    rest = {other: n for other, n in least.items() if other != name}
-                    found[name] = room.near({name: size * 64} | rest, room.smallest)[name]
+                    floors = ((symbol(other), n, None) for other, n in least.items())
+                    room = self.solution.space.within([*floors, (formula, None, size)])
+                    found[name] = room.near({name: size * 64}, room.smallest)[name]
                 else:
                     found[name] = self.point(given, least)[name]
         return found | self._plain(given)

@@ -36,9 +36,9 @@ def solve(model: ir.Model, ranks: Mapping[str, int] | None = None) -> "Solution"
     known, key = model.meta.setdefault(_KEY, {}), tuple(sorted(ranks.items()))
     if key not in known:
         known[key] = by_name = Solution(model, ranks)
-        if by_name.space.unmet and len(by_name.names) < len(by_name.axes):
+        if by_name.conflicts and len(by_name.names) < len(by_name.axes):
             apart = Solution(model, ranks, trusts_names=False)
-            known[key] = min(by_name, apart, key=lambda solution: len(solution.space.unmet))
+            known[key] = min(by_name, apart, key=lambda solution: solution.conflicts)
     return known[key]
 
 
@@ -89,6 +89,13 @@ class Solution:
     @property
     def inputs(self) -> list[ir.Value]:
         return runtime_inputs(self.model)
+
+    @property
+    def conflicts(self) -> int:
+        """How many demands cannot be met, or only with a cache that stays empty."""
+        space = self.space
+        empty = (space.near({name: 1}, space.smallest)[name] == 0 for name in self.caches)
+        return len(space.unmet) + sum(empty)
 
     def formula(self, formula: Formula) -> Formula:
         """One from the dry run, in the free dimensions."""

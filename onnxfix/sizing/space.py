@@ -78,7 +78,7 @@ class Space:
 
     def near(self, wanted: Mapping[str, int], start: Sizes | None = None) -> Sizes:
         """The closest point that works, reached from a `start` that does. The first go first."""
-        point = {**self.base, **wanted}
+        point = {**(start or self.base), **wanted}
         if self.broken(point) is None:
             return point
         point = dict(start or self.base)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, constant, dims, is_constant, is_used, scalar, stored, walk
 from onnxfix.graph.editing.builder import FIRST_IR_WITH_FREE_INITIALIZERS
-from onnxfix.graph.editing.edit import remove_if_dead, unused_values
+from onnxfix.graph.editing.edit import remove_if_dead, take_over, unused_values
 from onnxfix.graph.inference.shapes import infer
 from onnxfix.graph.io.load import sort
 from onnxfix.graph.names import forget_names
@@ -36,9 +36,22 @@ def inline_decided_ifs(model: ir.Model) -> None:
         for node in decided:
             if node.graph is not None and (branch := _taken_branch(node)) is not None:
                 op = Builder(model, node)
-                op.replace(dict(zip(node.outputs, inline_branch(node, branch, op), strict=True)))
+                results = inline_branch(node, branch, op)
+                op.replace(dict(zip(node.outputs, results, strict=True)))
+                for result in results:
+                    _name_as_output(result.value)
         remove_if_dead(unused_values(model.graph))
         refresh(model)
+
+
+def _name_as_output(value: ir.Value) -> None:
+    """A branch's result that only an Identity hands to the outputs takes that one's place."""
+    copies = (node.outputs[0] for node in value.consumers() if node.op_type == "Identity")
+    output = next((copy for copy in copies if copy.is_graph_output()), None)
+    is_inner = value.producer() is not None and not value.is_graph_output()
+    if output is not None and is_inner and output.graph is value.graph:
+        take_over(output, value)
+        remove_if_dead([output])
 
 
 def can_fold(model: ir.Model) -> bool:

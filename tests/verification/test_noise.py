@@ -55,7 +55,7 @@ def test_a_scatter_stays_although_onnxruntime_races_on_repeated_indices(target):
     assert result.ok and "lower-scatter-reduction" in fired(result)
 
 
-def test_matmul_nbits_stays_although_onnxruntime_rounds_its_input():
+def test_matmul_nbits_is_compared_without_onnxruntimes_rounding():
     model = at_opset(
         17,
         """g (float[4,64] x) => (float[4,16] y) { y = com.microsoft.MatMulNBits<
@@ -67,3 +67,4 @@ def test_matmul_nbits_stays_although_onnxruntime_rounds_its_input():
     model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in weights.items())
     result = onnxfix.apply(model, target="rtx", verify="reference")
     assert result.ok and "lower-ms-matmul-nbits" in fired(result)
+    assert result.verification.steps[0].error < 1e-5

@@ -138,7 +138,6 @@ def compute_precisely(model: ir.Model) -> None:
     """Compute each approximated operator in FP64, and round its result once."""
     widen(model)
     for node in [node for node in walk(model.graph) if node.outputs[0].dtype == _FLOAT]:
-        node.attributes.pop("accuracy_level", None)  # with it, MatMulNBits rounds its input
         name, op = operator(node), Builder(model, node)
         if name in ("Elu", "Selu", "Celu"):
             x, alpha = op.input(0).cast(_DOUBLE), attribute(node, "alpha")
