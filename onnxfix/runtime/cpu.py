@@ -99,7 +99,7 @@ class Session:
     def _open(self) -> None:
         self._worker.memo.pop("open", None)
         self._names = self._worker.call(
-            self._action, self._timeout, path=str(self._path), threads=self._threads
+            self._action, self._timeout, path=str(self._path.absolute()), threads=self._threads
         )
         self._worker.memo["open"] = self
 

@@ -6,7 +6,7 @@ import pytest
 
 import onnxfix
 from tests.shapes.networks import fixed, rules_of, shapes_of, with_weights
-from tests.support import ENGINE, MODELS, assert_same, draw, parse, run
+from tests.support import ENGINE, MODELS, assert_same, at_opset, draw, parse, run
 
 CONSTANTS = """
     int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] rest = {-1},
@@ -57,6 +57,7 @@ MIXING = {
     "longer batch": "[culprit] y = Concat<axis=0>(x, x)",
     "quantisation": "[culprit] q, y, z = DynamicQuantizeLinear(x)",
     "items against items": "a = Reshape(x, rows) b = Transpose(a) [culprit] y = MatMul(a, b)",
+    "positions of maxima": "[culprit] a, y = MaxPool<kernel_shape=[2]>(x)",
     "selection": "[culprit] at = NonZero(x) y = Cast<to=1>(at)",
 }
 
@@ -167,3 +168,12 @@ def test_a_batch_that_is_flattened_on_purpose_is_no_finding():
         "g (float[batch,4] x) => (float[?] y) <int64[1] s = {-1}> { [a] y = Reshape(x, s) }"
     )
     assert not onnxfix.check(model).findings
+
+
+def test_an_old_opset_is_freed():
+    model = at_opset(
+        9, f"g (float[1,3,4] x) => (float[1,12] y) <{CONSTANTS}> {{ {FREED['flatten']} }}"
+    )
+    result = onnxfix.apply(model, dynamic_batch=True)
+    assert result.ok
+    assert_equals_parts(model, result.proto, 3)

@@ -91,7 +91,7 @@ def test_a_candidate_that_fails_at_the_smallest_size_gets_a_narrower_profile():
 
 
 def test_a_match_at_lengths_of_one_is_no_proof():
-    model = parse("""g (float[1,a] x, float[1,b] mask) => (float[] y) {
+    model = parse("""g (float[1,a] x, float[1,total] mask) => (float[] y) {
         at = NonZero(x) twice = Concat<axis=1>(at, at) keys = Cast<to=1>(twice)
         [hide] y = Mul(keys, mask) }""")
     result = onnxfix.verify(model, model, verify="reference")

@@ -47,7 +47,9 @@ class TensorRT:
 
     def parse(self, file: ModelFile) -> None:
         self._prepare()
-        reply = self._call("parser", "parse", path=str(file.path), typed=is_typed(file.model))
+        reply = self._call(
+            "parser", "parse", path=str(file.path.absolute()), typed=is_typed(file.model)
+        )
         if reply["parser_errors"]:
             raise refusal_in(reply, file.model, self.installation.with_plugins)
 
@@ -63,7 +65,7 @@ class TensorRT:
         """The build runs alongside the caller, until `finish_build` or `abandon_build`."""
         self._prepare()
         self._pending = file.model, plan
-        self.worker.send("build", path=str(file.path), plan=plan.as_message())
+        self.worker.send("build", path=str(file.path.absolute()), plan=plan.as_message())
 
     def finish_build(self, builder: Target | None = None) -> Build:
         """A failure is returned, and explained by the limits of `builder`."""

@@ -82,7 +82,7 @@ class Freeing:
         name = next(filter(None, own), None) or Namer(taken).fresh(BATCH)
         self._declare(name)
         op = Builder(model, model.graph[0])
-        tracker.count = op.Gather(op.Shape(op(self._inputs[0])), [0]).value
+        tracker.count = op.Shape(op(self._inputs[0])).slice(0, 0, 1).value
         op.insert_before(model.graph[0])
         tracker.edit()
         remove_if_dead(unused_values(model.graph))

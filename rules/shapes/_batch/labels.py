@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfix.errors import Declined
-from onnxfix.graph import attribute, named_input, operator, parameter, subgraphs
+from onnxfix.graph import attribute, is_used, named_input, operator, parameter, subgraphs
 from onnxfix.graph.operators.einsum import parse_equation
 from onnxfix.graph.operators.microsoft import LIKE_INPUT
 from onnxfix.graph.traits import (
@@ -38,7 +38,7 @@ _BATCH_FIRST = (
 """)
 )
 _BATCHED_OPERANDS = {
-    "Attention": (0, 1, 2, 3, 4, 5),
+    "Attention": (0, 1, 2, 3, 4, 5, 6),
     "DeformConv": (0, 2, 4),
     "GridSample": (0, 1),
     "RotaryEmbedding": (0, 1, 2, 3),
@@ -108,7 +108,14 @@ def _signature(tracker: Tracker, node: ir.Node) -> Signature | None:
         return Signature(
             [*map(aligned, ranks)], [aligned(len(tracker.sizes(node.outputs[0])))], True
         )
-    if name == "BatchNormalization" and attribute(node, "training_mode"):
+    # The second result is the statistics of the whole batch, or positions in it.
+    has_more = name in ("BatchNormalization", "MaxPool") and any(map(is_used, node.outputs[1:]))
+    is_one_matrix = name == "com.microsoft.Inverse" and ranks[0] < 3
+    if (
+        has_more
+        or is_one_matrix
+        or (name == "BatchNormalization" and attribute(node, "training_mode"))
+    ):
         raise works_along_batch(node)
     if name in _BATCH_FIRST or name in _BATCHED_OPERANDS or name in LIKE_INPUT:
         first = [
