@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import onnxsim
 import pytest
 
 import onnxfix
@@ -93,6 +92,7 @@ def test_tied_and_fixed_dimensions_follow_and_a_range_stays(tmp_path):
     [("nafnet", {"image": [1, 3, 30, 32]}), ("keras-elu", {"image": [2, 32, 64, 3]})],
 )
 def test_it_leaves_no_more_nodes_than_onnxsim(name, shape, tmp_path):
+    onnxsim = pytest.importorskip("onnxsim")
     path = MODELS / f"{name}.onnx"
     result, _ = fixed(path, tmp_path, freeze=True, shape=shape, select="shapes")
     simplified, _ = onnxsim.simplify(onnx.load(path), overwrite_input_shapes=shape)
