@@ -225,7 +225,7 @@ class Baseline:
         if self.sizes.request.is_given:
             problem = f"the original fails at the given shapes: {str(errors[0]).rstrip('.')}"
             raise InputError(f"{problem}. {listing(self.sizes.solution)}")
-        raise WorkerError(f"no generated input suits it; pass --inputs or --shape ({errors[0]})")
+        raise WorkerError(f"no generated input suits it; pass --inputs or --dim ({errors[0]})")
 
     def _judge_sizes(self, generated: list[Shapes]) -> None:
         self._is_solved = self.sizes.was_foreseen(generated)
