@@ -12,7 +12,7 @@ from onnxfix.errors import InputError
 from onnxfix.graph.io.load import load
 from onnxfix.results import Undone
 from onnxfix.rewrite import Context
-from onnxfix.rewrite.discovery import requested_rules, select_rules, selectors
+from onnxfix.rewrite.discovery import RAISE_OPSET, requested_rules, select_rules, selectors
 from onnxfix.rewrite.runner import Outcome, Rewrite, RuleFailed, run_rules
 from onnxfix.settings import Settings
 from onnxfix.sizing.findings import size_findings
@@ -75,12 +75,13 @@ class Reshaping:
     def _run(self, model: ir.Model, trusted: bool) -> Outcome:
         tidies = self.settings.dynamic_batch or self.settings.freeze
         tidying = [rule for rule in self.other_rules if tidies and rule.name in _TIDYING]
+        own = [*self._rules, *(rule for rule in self.other_rules if rule.name == RAISE_OPSET)]
         while True:
             context = Context(model, self.target, self.settings, sample_shapes=self._sample_shapes)
             banned = [Rewrite(undone.rule) for undone in self.undone]
             try:
                 first, second = (
-                    run_rules(context, r, banned, is_final=False) for r in (tidying, self._rules)
+                    run_rules(context, r, banned, is_final=False) for r in (tidying, own)
                 )
             except RuleFailed as failure:
                 if isinstance(failure.__cause__, InputError):

@@ -181,7 +181,13 @@ class _Run:
 
     def try_model_rule(self, rule: ModelRule) -> None:
         def fix() -> None:
-            rule.fix(self.context)
+            try:
+                rule.fix(self.context)
+            except NeedsOpset as need:
+                self.raise_opset(need)
+                sort(self.context.model)
+                infer(self.context.model)
+                rule.fix(self.context)
             forget_names(self.context.model)
             forget_all()
 

@@ -8,7 +8,7 @@ from onnxfix.settings import Options
 from onnxfix.sizing.baking import baked_sizes, folded_batch
 from onnxfix.sizing.solution import solve
 
-from ._batch import Freeing
+from ._batch import Freeing, require_opset
 from ._folding import inline_decided_ifs
 
 
@@ -34,6 +34,7 @@ class DynamicBatch(ModelRule):
             yield Fault(f"the batch is fixed at {size}, and is to be dynamic")
 
     def fix(self, context: Context) -> None:
+        require_opset(context.model)
         size = _exported_batch(context) or 0
         inline_decided_ifs(context.model)
         Freeing(context.model, size).apply()

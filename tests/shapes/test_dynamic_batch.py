@@ -170,10 +170,28 @@ def test_a_batch_that_is_flattened_on_purpose_is_no_finding():
     assert not onnxfix.check(model).findings
 
 
-def test_an_old_opset_is_freed():
-    model = at_opset(
-        9, f"g (float[1,3,4] x) => (float[1,12] y) <{CONSTANTS}> {{ {FREED['flatten']} }}"
-    )
+@pytest.mark.parametrize(
+    "body",
+    [
+        FREED["flatten"],
+        FREED["class token"],
+        "y = Slice<starts=[0, 1], ends=[1, 3], axes=[0, 1]>(x)",
+    ],
+)
+def test_an_old_opset_is_raised(body):
+    constants = f"{CONSTANTS}, float[1,1,4] token = {{1, 2, 3, 4}}"
+    model = at_opset(9, f"g (float[1,3,4] x) => (float[] y) <{constants}> {{ {body} }}")
     result = onnxfix.apply(model, dynamic_batch=True)
-    assert result.ok
+    assert result.ok and "raise-opset" in rules_of(result.changes)
     assert_equals_parts(model, result.proto, 3)
+
+
+@pytest.mark.parametrize(
+    ("last", "changes"),
+    [("Relu(a)", {"raise-opset", "baked-batch"}), ("Softmax<axis=0>(a)", set())],
+)
+def test_an_old_opset_is_raised_only_if_a_baked_batch_can_be_freed(last, changes):
+    text = f"""g (float[batch,6] x) => (float[batch,2,3] y) <int64[3] shape = {{1, 2, 3}}> {{
+        [split] a = Reshape(x, shape) [last] y = {last} }}"""
+    result = onnxfix.apply(at_opset(9, text))
+    assert result.ok and set(rules_of(result.changes)) == changes

@@ -4,9 +4,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, all_values, dims, operator, runtime_inputs, with_inner
+from onnxfix.graph import Builder, all_values, dims, operator, opset_of, runtime_inputs, with_inner
 from onnxfix.graph.analysis.constants import forget_constant
 from onnxfix.graph.declarations import dimension_name
+from onnxfix.graph.editing.builder import NeedsOpset
 from onnxfix.graph.editing.edit import remove_if_dead, unused_values
 from onnxfix.graph.io.stamp import FreedBatch, record_reshaping, recorded_reshaping
 from onnxfix.graph.names import Namer
@@ -24,10 +25,16 @@ from . import indexing, reshaping
 from .labels import follow_labels
 from .tracker import Place, Tracker
 
-__all__ = ["Freeing"]
+__all__ = ["Freeing", "require_opset"]
 
 _FOLLOWERS = indexing.FOLLOWERS | reshaping.FOLLOWERS
 _SOME_SIZES = (96, 160, 224, 352)
+_FIRST_OPSET_WITH_RANGE = 11
+
+
+def require_opset(model: ir.Model) -> None:
+    if opset_of(model) < _FIRST_OPSET_WITH_RANGE:
+        raise NeedsOpset(_FIRST_OPSET_WITH_RANGE, "Freeing the batch")
 
 
 class Freeing:
@@ -77,6 +84,7 @@ class Freeing:
 
     def apply(self) -> None:
         model, tracker = self._model, self._tracker
+        require_opset(model)
         taken = (dimension_name(dim) for v in runtime_inputs(model) for dim in (v.shape or ())[1:])
         own = (dimension_name(value.shape[0]) for value in self._inputs if value.shape)
         name = next(filter(None, own), None) or Namer(taken).fresh(BATCH)

@@ -62,7 +62,6 @@ def _offset_indices(
         raise works_along_batch(node)
     if node.op_type != "Gather" and attribute(node, "batch_dims"):
         raise DeclinedAt(node, "the batch cannot be followed through its batch_dims")
-    tracker.require_range(node)
 
     def offset(indices: Expr) -> Expr:
         op = indices.op

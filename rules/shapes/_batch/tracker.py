@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, constant, opset_of
+from onnxfix.graph import Builder, Expr, constant
 from onnxfix.rewrite.rule import DeclinedAt
 from onnxfix.sizing.dry_run import DryRun
 from onnxfix.sizing.formulas import Formula, call
 
 from ..._lib import as_scalar, swap_axes
 
-_FIRST_OPSET_WITH_RANGE = 11
 Edit = Callable[[Expr], Expr]
 
 
@@ -76,10 +75,6 @@ class Tracker:
                 op.insert_before(node)
                 node.replace_input_with(position, result.value)
 
-    def require_range(self, node: ir.Node) -> None:
-        if opset_of(self.model) < _FIRST_OPSET_WITH_RANGE:
-            raise DeclinedAt(node, f"it can only be rewritten from opset {_FIRST_OPSET_WITH_RANGE}")
-
     def conform(
         self, node: ir.Node, position: int, place: Place, length: Formula, broadcasts: bool
     ) -> None:
@@ -123,7 +118,6 @@ class Tracker:
         if length != self.size:
             self._gather(node, position, place, length, by_item=False)
             return
-        self.require_range(node)
         rank = len(self.sizes(node.inputs[position]))
 
         def expand(x: Expr) -> Expr:
@@ -137,7 +131,6 @@ class Tracker:
         self, node: ir.Node, position: int, place: Place, length: Formula, by_item: bool
     ) -> None:
         """Fill an axis with each place's item, or with what every item has at that place."""
-        self.require_range(node)
         if not isinstance(length, int):
             raise DeclinedAt(node, "the batch shares an axis with another dynamic size here")
         inner = length // self.size // place.outer
