@@ -164,6 +164,7 @@ class Varier:
             feeds = self._times(self._base, scale)
             yield Variation(f"floats times {total:g}", feeds, is_scaled=True, scale=total)
 
+    @np.errstate(invalid="ignore")  # an infinity times zero
     def _times(self, feeds: Feeds, scale: float) -> Feeds:
         return feeds | {u.name: _as(u, feeds[u.name].astype(float) * scale) for u in self._floats}
 
