@@ -44,7 +44,7 @@ RELEASES = (
 )
 
 OLD_RTX = "rtx-1.0-1.6"
-"""What 1.4 showed holds for all of these, because no other was tried before 1.7."""
+"""What 1.4 showed is taken to hold for all of these, where no other was tried before 1.7."""
 LIKELY_CLASSIC = "10.0"
 """What somebody who named no target, and has only the bundled TensorRT-RTX, may build with."""
 

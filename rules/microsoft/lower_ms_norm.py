@@ -13,7 +13,8 @@ class LowerMsNorm(MicrosoftLowering):
 
     SkipLayerNormalization becomes Add and LayerNormalization. The Simplified ones are RMS
     normalisation, which is written out with its statistics in float32. TensorRT-RTX parses those
-    two itself, so there they stay unless they output statistics or broadcast the skip input.
+    two itself, rightly from 1.5. There they stay, unless they output statistics or broadcast the
+    skip input.
     """
 
     name = "lower-ms-norm"
@@ -21,12 +22,18 @@ class LowerMsNorm(MicrosoftLowering):
         "SimplifiedLayerNormalization",
         *microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
     )
-    limits = (MISSING_OPERATOR, "microsoft-norm-statistics", "microsoft-norm-broadcast")
+    limits = (
+        MISSING_OPERATOR,
+        "microsoft-norm-statistics",
+        "microsoft-norm-mean",
+        "microsoft-norm-broadcast",
+    )
     example = with_header("""
         g (float[1,2,4] x, float[1,2,4] s) => (float[1,2,4] y) <float[4] w = {1, 2, 0.5, -1}> {
             y = com.microsoft.SkipLayerNormalization(x, s, w)
         }
     """)
+    example_target = "rtx-1.7"
     near_miss = example.replace("SkipLayer", "SkipSimplifiedLayer")
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr | None]:

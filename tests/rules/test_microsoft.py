@@ -401,6 +401,34 @@ def test_symmetric_four_bit_weights_stay_four_bits_where_the_target_has_them():
     assert_fixes("lower-ms-matmul-nbits", model, feeds, target="8.5")
 
 
+def rms_norm_of_shifted_values(call):
+    rng = np.random.default_rng(0)
+    feeds = {"x": floats(rng, 2, 3, 4) + 3}
+    return make(f"y = {call}", feeds, {"g": floats(rng, 4)}), feeds
+
+
+RMS_NORMS = [
+    "SimplifiedLayerNormalization(x, g)",
+    "com.microsoft.SkipSimplifiedLayerNormalization(x, x, g)",
+]
+
+
+@pytest.mark.parametrize("call", RMS_NORMS)
+def test_rms_norms_are_written_out_where_the_parser_subtracts_the_mean(call):
+    model, feeds = rms_norm_of_shifted_values(call)
+    assert_fixes("lower-ms-norm", model, feeds, target="rtx-1.4")
+    assert "lower-ms-norm" not in fired(rewrite(model, "rtx-1.5"))
+
+
+@pytest.mark.gpu("rtx-1.4")
+@pytest.mark.parametrize("call", RMS_NORMS)
+def test_only_a_written_out_rms_norm_keeps_the_mean_on_an_engine(call):
+    model, feeds = rms_norm_of_shifted_values(call)
+    (want,), fixed = run(model, feeds), rewrite(model, "rtx-1.4").proto
+    assert error(want, run_engine(model, feeds)[0]) > 0.1
+    assert error(want, run_engine(fixed, feeds)[0]) < 1e-4
+
+
 def test_types_are_known_after_an_operator_that_the_target_parses_itself():
     rng = np.random.default_rng(0)
     body = """
@@ -408,7 +436,8 @@ def test_types_are_known_after_an_operator_that_the_target_parses_itself():
         y = com.microsoft.FusedMatMul<transB=1>(b, b)
     """
     feeds = {"x": floats(rng, 2, 3, 4)}
-    fixed = assert_fixes("lower-ms-fused", make(body, feeds, {"g": floats(rng, 4)}), feeds)
+    model = make(body, feeds, {"g": floats(rng, 4)})
+    fixed = assert_fixes("lower-ms-fused", model, feeds, target="rtx-1.7")
     assert operators(fixed)[:2] == ["Gelu", "SimplifiedLayerNormalization"]
 
 

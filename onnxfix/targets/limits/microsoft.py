@@ -54,6 +54,15 @@ LIMITS = (
         applies=lambda node: _names_any(list(node.outputs[1:3])),
     ),
     _limit(
+        name="microsoft-norm-mean",
+        operators=("SimplifiedLayerNormalization", _SKIP_NORM),
+        releases="rtx-1.0-1.4",
+        reason="takes it for a LayerNormalization, and subtracts the mean",
+        source="the networks that TensorRT-RTX 1.4 to 1.7 parse",
+        run_on="rtx-1.4",
+        silent=True,
+    ),
+    _limit(
         name="microsoft-norm-broadcast",
         operators=(_SKIP_NORM,),
         reason="needs the skip input to have the rank of the first",
