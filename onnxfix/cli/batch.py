@@ -12,6 +12,7 @@ from typing import Any
 
 import onnxfix
 from onnxfix import progress
+from onnxfix.cli.signals import unwind
 from onnxfix.config import options_for
 from onnxfix.errors import InputError, first_line
 from onnxfix.formats import MODEL_SUFFIXES, foreign_format
@@ -148,11 +149,6 @@ def _follow_parent() -> None:
 
 def _run_until_terminated(job: Job) -> Result:
     """SIGTERM unwinds the job, which removes its temporary files, and then ends the process."""
-
-    def unwind(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
     try:
         signal.signal(signal.SIGTERM, unwind)
         return run_job(job)

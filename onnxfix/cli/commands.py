@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from onnxfix.cli import options
+from onnxfix.cli.signals import unwind
 from onnxfix.errors import InputError
 from onnxfix.version import __version__
 
@@ -160,8 +161,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> None:
-    # Unwinding removes temporary files and stops the workers.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, unwind)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
