@@ -79,6 +79,35 @@ def test_top_k_reaches_the_infinities_on_an_engine(largest):
     assert_engine_matches(*top_k_of_infinities(largest))
 
 
+def indexed_mask(rest, outputs, shape="N,4"):
+    return parse(f"""g (int64[{shape}] mask) => ({outputs})
+        <int64[3] at = {{0, 5, -1}}, int64[1] flat = {{-1}}> {{
+        seen = Cast<to=9>(mask) column = Flatten<axis=2>(seen) picked = Gather(column, at)
+        {rest} }}""")
+
+
+@pytest.mark.parametrize(
+    ("rest", "outputs"),
+    [
+        ("row = Reshape(picked, flat) y = Cast<to=1>(row)", "float[3] y"),
+        ("y = Reshape(picked, flat) n = Shape(column)", "bool[3] y, int64[2] n, bool[3,1] picked"),
+        ("y = And(picked, picked) z = Not(column)", "bool[3,1] y, bool[M,1] z, bool[N,4] seen"),
+        ("y = Cast<to=9>(picked)", "bool[3,1] y, bool[M,1] column"),
+    ],
+)
+def test_a_mask_is_indexed_before_it_becomes_bool(rest, outputs):
+    model, feeds = indexed_mask(rest, outputs), {"mask": np.int64([[7, 0, 1, 1], [1, 0, 0, -2]])}
+    fixed = assert_fixes("delay-bool-cast", model, feeds, target="8.5")
+    assert next(node for node in fixed.graph.node if node.op_type == "Flatten").input == ["mask"]
+    assert fixed.graph.output == model.graph.output
+
+
+@pytest.mark.parametrize(("shape", "target"), [("2,4", "8.5"), ("N,S", "8.5"), ("N,4", "10")])
+def test_other_masks_are_left_alone(shape, target):
+    model = indexed_mask("y = Not(picked)", "bool[3,1] y", shape)
+    assert "delay-bool-cast" not in fired(rewrite(model, target))
+
+
 def test_only_8_5_cannot_pin_the_depth_of_a_one_hot():
     model = parse("""g (int64[3] i, int64 depth) => (float[3,K] y) <float[2] values = {0, 1}> {
         y = OneHot(i, depth, values) }""")

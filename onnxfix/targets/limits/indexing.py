@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, is_constant, named_input, parameter
+from onnxfix.graph import attribute, dims, is_constant, named_input, parameter, producer
 from onnxfix.graph.walks import search_ahead
 from onnxfix.targets.element_types import INTEGERS
 from onnxfix.targets.limit import BUILDS, Limit
@@ -98,6 +98,14 @@ def _integer_results(value: ir.Value) -> Iterator[ir.Value]:
 
 def _is_read_as_shape(value: ir.Value) -> bool:
     return any(at >= _FIRST_SHAPE_INPUT.get(n.op_type, len(n.inputs)) for n, at in value.uses())
+
+
+def _flattens_mask_of_static_length(node: ir.Node) -> bool:
+    cast, result, shape = producer(node.inputs[0], "Cast"), node.outputs[0], _shape(node)
+    is_mask = cast is not None and cast.inputs[0] is not None and cast.inputs[0].dtype in INTEGERS
+    is_indexed = any(reader.op_type == "Gather" for reader in result.consumers())
+    is_batched = len(shape) == 2 and shape[0] is None and shape[1] is not None
+    return is_mask and result.dtype == ir.DataType.BOOL and is_indexed and is_batched
 
 
 LIMITS = (
@@ -324,6 +332,15 @@ LIMITS = (
         reason="has no Trilu of bool, because it makes its zeros by multiplying",
         run_on="8.5",
         applies=lambda node: node.outputs[0].dtype == ir.DataType.BOOL,
+    ),
+    Limit(
+        name="flattened-mask",
+        operators=("Flatten",),
+        releases="8.5",
+        reason="cannot flatten a bool mask for a Gather if its batch alone is dynamic",
+        source=BUILDS,
+        run_on="8.5",
+        applies=_flattens_mask_of_static_length,
     ),
     Limit(
         name="reverse-sequence-lengths",
