@@ -85,12 +85,9 @@ def main() -> None:
     parser.add_argument("--tensorrt-python", type=Path)
     options = vars(parser.parse_args())
     result, errors = decode(options.pop("model"), **options)
-    print(
-        result.verification.tensorrt, "level", result.verification.level, "exit", result.exit_code
-    )
-    print(
-        *(step.detail for step in result.verification.steps), *result.verification.notes, sep="\n"
-    )
+    proof = result.verification
+    print(proof.tensorrt, "level", proof.level, "exit", result.exit_code)
+    print(*(step.detail for step in proof.steps), *proof.notes, sep="\n")
     print("errors:", *(f"{error:.1e}" for error in errors))
 
 

@@ -114,7 +114,7 @@ def freezing(models: Path, work: Path) -> Iterator[str]:
     *ours, theirs = measure(freeze, [*freeze, *QUICK], simplify, repeats=3)
     own, peer = (len(onnx.load(path).graph.node) for path in outputs)
     for cost, how, goal in zip(
-        ours, ("through the build", "`--verify none`"), ("", "1"), strict=True
+        ours, ("through the build", "`--verify none`"), ("", "1, no more nodes"), strict=True
     ):
         title = f"`--freeze` {how}, Swin-T, to {own} nodes"
         yield row(title, cost, f"onnxsim, to {peer} nodes", theirs, goal)
