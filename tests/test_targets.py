@@ -76,7 +76,10 @@ def knowledge(name):
 
 
 def test_the_rtx_releases_that_were_not_tried_are_like_the_one_before():
-    assert knowledge("rtx-1.4") == knowledge("rtx-1.5") == knowledge("rtx-1.6")
+    pairs = zip(all_limits(), knowledge("rtx-1.4"), knowledge("rtx-1.5"), strict=False)
+    assert [limit.name for limit, old, new in pairs if old != new] == ["microsoft-norm-mean"]
+    assert knowledge("rtx-1.4")[len(all_limits()) :] == knowledge("rtx-1.5")[len(all_limits()) :]
+    assert knowledge("rtx-1.5") == knowledge("rtx-1.6")
     assert knowledge("rtx-1.6") != knowledge("rtx-1.7")
 
 

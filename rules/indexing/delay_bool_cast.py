@@ -30,7 +30,6 @@ class DelayBoolCast(Lowering):
             y = Gather(column, at)
         }
     """
-    example_target = "8.5"
     near_miss = example.replace("[N,4]", "[1,4]")
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> None:

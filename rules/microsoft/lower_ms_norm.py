@@ -3,6 +3,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, is_used
 from onnxfix.rewrite import Context
 from onnxfix.targets.limit import MISSING_OPERATOR
+from onnxfix.targets.releases import NEWEST_RTX
 
 from .._lib import FLOAT, in_float
 from ._common import MicrosoftLowering, decline_unknown_parts, microsoft, with_header
@@ -33,7 +34,7 @@ class LowerMsNorm(MicrosoftLowering):
             y = com.microsoft.SkipLayerNormalization(x, s, w)
         }
     """)
-    example_target = "rtx-1.7"
+    near_miss_target = NEWEST_RTX
     near_miss = example.replace("SkipLayer", "SkipSimplifiedLayer")
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr | None]:
