@@ -143,5 +143,5 @@ class ModelRule(Rule):
         raise NotImplementedError
 
     def fix(self, context: Context) -> None:
-        """Edit `context.model`, or raise `Declined` before touching it."""
+        """Edit `context.model`, or raise `Declined` or `NeedsOpset` before touching it."""
         raise Declined("no exact rewrite is known")

@@ -1,12 +1,12 @@
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, attribute, operator, producer
-from onnxfix.graph.editing.edit import remove_if_dead, take_over
+from onnxfix.graph.editing.edit import remove_if_dead
 from onnxfix.graph.proto.serialize import DECLARED
 from onnxfix.graph.traits import SIZE_READERS, VIEWS
 from onnxfix.rewrite import Context, Declined, Lowering
 
-from .._lib.types.retype import make_cast
+from .._lib.types.retype import retype_source
 
 _BOOL = ir.DataType.BOOL
 _MOVES = VIEWS | {"Gather"}
@@ -46,17 +46,16 @@ class DelayBoolCast(Lowering):
 def _retype(model: ir.Model, mover: ir.Node, dtype: ir.DataType) -> list[ir.Node]:
     """Returns the readers that go on moving the integers. Those that need bool get a Cast."""
     value, graph = mover.outputs[0], mover.graph
-    assert graph is not None
     readers = list(dict.fromkeys(use.node for use in value.uses()))
     movers = [reader for reader in readers if operator(reader) in _MOVES and reader.graph is graph]
     keep = [*movers, *filter(_ignores_type, readers)]
     if len(keep) < len(readers) or value.is_graph_output():
-        graph.insert_after(mover, cast := make_cast(model, value, _BOOL))
-        take_over(value, cast.outputs[0])
-        for reader in (cast, *keep):
+        retype_source(model, value, dtype)
+        for reader in keep:
             reader.replace_input_with(0, value)
-    value.type = ir.TensorType(dtype)
-    value.meta.pop(DECLARED, None)
+    else:
+        value.type = ir.TensorType(dtype)
+        value.meta.pop(DECLARED, None)
     return movers
 
 

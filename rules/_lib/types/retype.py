@@ -34,9 +34,15 @@ def prepend(graph: ir.Graph, node: ir.Node) -> None:
 
 def widen_source(model: ir.Model, value: ir.Value) -> None:
     """Give a graph's input or a node's output its carrier type. Its readers keep the old one."""
-    graph, source, dtype = value.graph, value.producer(), value.dtype
-    assert isinstance(graph, ir.Graph) and dtype is not None
-    cast = make_cast(model, value, dtype)
+    assert value.dtype is not None
+    mark_lossless(retype_source(model, value, CARRIERS[value.dtype]))
+
+
+def retype_source(model: ir.Model, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Give `value` another type. Returns its Cast to the old one, which its readers now take."""
+    graph, source = value.graph, value.producer()
+    assert isinstance(graph, ir.Graph) and value.dtype is not None
+    cast = make_cast(model, value, value.dtype)
     if source is None:
         prepend(graph, cast)
         for node, position in tuple(value.uses()):
@@ -45,9 +51,9 @@ def widen_source(model: ir.Model, value: ir.Value) -> None:
         graph.insert_after(source, cast)
         take_over(value, cast.outputs[0])
     cast.replace_input_with(0, value)
-    value.type = ir.TensorType(CARRIERS[dtype])
+    value.type = ir.TensorType(dtype)
     value.meta.pop(DECLARED, None)
-    mark_lossless(cast.outputs[0])
+    return cast.outputs[0]
 
 
 def widen_output(model: ir.Model, graph: ir.Graph, position: int) -> ir.Value:
