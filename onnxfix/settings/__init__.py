@@ -138,6 +138,23 @@ class Settings:
         "Real samples from the load_data() of a Python file, as in Polygraphy.",
         runs_code=True,
     )
+    keep_fp32: tuple[str, ...] = _option(
+        kinds.WORDS, ("apply",), "With --precision, the matching nodes stay in FP32.", "PATTERNS"
+    )
+    cure: tuple[str, ...] = _option(
+        kinds.NAMES, ("apply",), "Apply a cure that an earlier run found.", "RULE:TENSOR"
+    )
+    heal_timeout: float = _option(
+        kinds.POSITIVE,
+        ("apply",),
+        "Seconds to search for the cure of an engine that fails. [default: 600]",
+        default=600,
+    )
+    keep_unverified: bool = _option(
+        kinds.SWITCH,
+        ("apply",),
+        "Write the result if only its engine differs, and the original's is no better.",
+    )
 
     @property
     def has_samples(self) -> bool:

@@ -33,3 +33,7 @@ class Options(TypedDict, total=False):
     dynamic_batch: bool
     bind: str | Sequence[str] | Mapping[str, Any]
     data_loader_script: PathLike
+    keep_fp32: Sequence[str]
+    cure: Sequence[str]
+    heal_timeout: float
+    keep_unverified: bool
