@@ -28,5 +28,6 @@ def onnxfix_command(verb: str, model: str, flags: list[str], settings: Settings)
     if verb == "diagnose":
         given |= {"precision": settings.precision}
         given |= {"tolerance": str(settings.tolerance)} if settings.tolerance else {}
+        words += [f"--tolerance={name}={x}" for name, x in settings.output_tolerances.items()]
     words += [f"--{name}={v}" for name, v in given.items() if v and f"--{name}" not in flags]
     return shell.join(words)

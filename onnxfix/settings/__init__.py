@@ -104,9 +104,11 @@ class Settings:
         kinds.SWITCH, ("apply",), "Compare after every rule, not only at the end."
     )
     tolerance: float | None = _option(
-        kinds.POSITIVE,
+        kinds.TOLERANCES,
         _RUNNING,
-        "The relative L2 error allowed for each output. [default: 0.01 in reduced precision]",
+        "The relative L2 error allowed for each output, or for one. "
+        "[default: 0.01 in reduced precision]",
+        "X|OUTPUT=X",
     )
     timeout: float = _option(
         kinds.POSITIVE, _RUNNING, "Seconds for one build or run. [default: 900]", default=900
@@ -155,6 +157,8 @@ class Settings:
         ("apply",),
         "Write the result if only its engine differs, and the original's is no better.",
     )
+    output_tolerances: Mapping[str, float] = field(default_factory=dict)
+    """What the option `tolerance` says of single outputs. Its field holds that for the others."""
 
     @property
     def has_samples(self) -> bool:
@@ -170,11 +174,16 @@ class Settings:
         return name not in self.ignore and (not self.select or name in self.select)
 
 
-OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Settings)}
+OPTIONS: dict[str, Option] = {
+    item.name: item.metadata["option"] for item in fields(Settings) if item.metadata
+}
 
 
 def make_settings(options: Mapping[str, Any]) -> Settings:
-    return Settings(**parse_options(options))
+    parsed = parse_options(options)
+    if isinstance(tolerances := parsed.get("tolerance"), dict):
+        parsed |= {"tolerance": tolerances.pop(None, None), "output_tolerances": tolerances}
+    return Settings(**parsed)
 
 
 def parse_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Options(TypedDict, total=False):
     barrier: Sequence[str]
     verify: Literal["auto", "none", "reference", "build", "run"]
     verify_each: bool
-    tolerance: float
+    tolerance: float | str | Sequence[float | str] | Mapping[str, float]
     timeout: float
     tensorrt_python: PathLike
     dim: str | Sequence[str] | Mapping[str, int | str | Sequence[int]]

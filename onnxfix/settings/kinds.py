@@ -169,9 +169,38 @@ def _constant(given: Any) -> Any:
     return numbers[0] if len(numbers) == 1 else numbers
 
 
+def _tolerances(value: Any) -> float | dict[str | None, float] | None:
+    """A number if no output is named. Otherwise the key None holds that for the other outputs."""
+    found: dict[str | None, float] = {}
+    for item in _items(value):
+        if isinstance(item, Mapping):
+            found |= {n if n is None else _text(n): _allowed(n, x) for n, x in item.items()}
+        elif isinstance(item, str) and "=" in item:
+            name, _, number = item.rpartition("=")
+            found[name.strip().strip("'\"")] = _allowed(name, number)
+        else:
+            found[None] = _allowed(None, item)
+    return found if found.keys() - {None} else found.get(None)
+
+
+def _allowed(output: str | None, given: Any) -> float:
+    if isinstance(given, Mapping):
+        raise ValueError(
+            f"put quotes round a name with a dot, such as that which starts {output!r}"
+        )
+    try:
+        return _positive(float(given) if isinstance(given, str) else given)
+    except (ValueError, OverflowError):
+        form = "X or OUTPUT=X" if output is None else f"{output}=X"
+        raise ValueError(f"expected {form}, where X is a number above 0, not {given!r}") from None
+
+
 TARGET = Kind(_target, "str")
 SWITCH = Kind(_flag, "bool", bool)
 POSITIVE = Kind(_positive, "float", float)
+TOLERANCES = Kind(
+    _tolerances, "float | str | Sequence[float | str] | Mapping[str, float]", repeats=True
+)
 PATH = Kind(_path, "PathLike", Path)
 SCRIPT = Kind(_path, "PathLike", Path)
 PATHS = Kind(_paths, "PathLike | Sequence[PathLike]", Path, repeats=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,6 +27,25 @@ _OCTAVES_APART = 4
 
 
 @dataclass(frozen=True)
+class Tolerance:
+    """The error that each output may have."""
+
+    general: float
+    outputs: Mapping[str, float] = field(default_factory=dict)
+
+    def of(self, output: str) -> float:
+        return self.outputs.get(output) or self.outputs.get(container_of(output), self.general)
+
+    def at_least(self, error: float) -> "Tolerance":
+        widened = {name: max(allowed, error) for name, allowed in self.outputs.items()}
+        return Tolerance(max(self.general, error), widened)
+
+    def share(self, found: Iterable["Difference"]) -> float:
+        """The largest part of its tolerance that any output uses."""
+        return max((gap.error / self.of(gap.output) for gap in found), default=0)
+
+
+@dataclass(frozen=True)
 class Difference:
     output: str = ""
     error: float = 0.0
@@ -38,7 +57,9 @@ class Difference:
     discrete: bool = False
     sample: int = 0
 
-    def exceeds(self, tolerance: float, noise: "Difference | None" = None) -> bool:
+    def exceeds(self, tolerance: float | Tolerance, noise: "Difference | None" = None) -> bool:
+        if isinstance(tolerance, Tolerance):
+            tolerance = tolerance.of(self.output)
         error, peak = (noise.error, noise.peak) if noise else (0, 0)
         if self.problem is not None or self.error > max(tolerance, NOISE_FACTOR * error):
             return True

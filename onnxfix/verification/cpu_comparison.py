@@ -8,7 +8,7 @@ from onnxfix.runtime.cpu import Session
 from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.worker import WorkerDied, WorkerError
 from onnxfix.verification.audit import Audit
-from onnxfix.verification.compare import Difference, differences, worst
+from onnxfix.verification.compare import Difference, Tolerance, differences, worst
 from onnxfix.verification.grading import GROSS_ERROR, Mismatch, Trial, explanation, graded
 from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.original.variations import Variation
@@ -21,7 +21,7 @@ class _Run:
     """The differences, or why the candidate did not run."""
     fallback: str | None
 
-    def exceeds(self, tolerance: float) -> bool:
+    def exceeds(self, tolerance: Tolerance) -> bool:
         varied = (gap for _, gaps in self.varied if isinstance(gaps, list) for gap in gaps)
         return any(gap.exceeds(tolerance) for gap in (*self.sampled, *varied))
 
@@ -36,7 +36,7 @@ class CpuComparison:
         self._baseline, self._tolerates, self._is_foreign = baseline, tolerates, is_foreign
         self._has_tried_one_thread = False
 
-    def step(self, trial: Trial, audit: Audit | None, tolerance: float, claim: str) -> Step:
+    def step(self, trial: Trial, audit: Audit | None, tolerance: Tolerance, claim: str) -> Step:
         """With an `audit`, reduced precision is simulated."""
         baseline = self._baseline
         try:
@@ -49,7 +49,7 @@ class CpuComparison:
             claim += f", apart from the plugin nodes ({', '.join(plugins)})"
         step = graded(baseline, "reference", trial, run.sampled, tolerance, claim, baseline.noises)
         trial.varied = sum(not variation.is_corner for variation, _ in run.varied)
-        limit = max(tolerance, GROSS_ERROR) if audit else tolerance
+        limit = tolerance.at_least(GROSS_ERROR) if audit else tolerance
         for mismatch in self._mismatches(run, limit) if step.status != "failed" else ():
             is_optional = mismatch.variation.is_corner and self._is_foreign
             if not is_optional and not self._tolerates(mismatch):
@@ -57,7 +57,7 @@ class CpuComparison:
             trial.tolerated.append(mismatch)
         return step
 
-    def _without_races(self, trial: Trial, audit: Audit | None, tolerance: float) -> _Run:
+    def _without_races(self, trial: Trial, audit: Audit | None, tolerance: Tolerance) -> _Run:
         baseline = self._baseline
         run = self._run(trial, audit, baseline.threads)
         if not run.exceeds(tolerance):
@@ -102,7 +102,7 @@ class CpuComparison:
             kept = (gap for gap in gaps if not (is_reduced and gap.discrete))
             yield variation, [replace(gap, sample=sample) for gap in kept]
 
-    def _mismatches(self, run: _Run, tolerance: float) -> Iterator[Mismatch]:
+    def _mismatches(self, run: _Run, tolerance: Tolerance) -> Iterator[Mismatch]:
         noises = self._baseline.noises
         for variation, gaps in run.varied:
             if isinstance(gaps, WorkerError):

@@ -1,6 +1,6 @@
 """The levels `build` and `run`: what the installed TensorRT makes of a candidate."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -16,8 +16,8 @@ from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.targets import Target
 from onnxfix.targets.limit import violations
-from onnxfix.verification.compare import EXACT, differences, tolerance_for, worst
-from onnxfix.verification.grading import GROSS_ERROR, Trial, explanation, graded
+from onnxfix.verification.compare import EXACT, Tolerance, differences, tolerance_for, worst
+from onnxfix.verification.grading import GROSS_ERROR, Trial, explanation, graded, unproved
 from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.original.noise import Noise
 from onnxfix.verification.stand_in import SupportGap, find_gap
@@ -43,7 +43,11 @@ class _Attempt:
 
 
 class EngineLevels:
-    def __init__(self, runtime: Runtime, baseline: Baseline) -> None:
+    def __init__(
+        self, runtime: Runtime, baseline: Baseline, tolerances: Mapping[str, float]
+    ) -> None:
+        """`tolerances` are those of single outputs."""
+        self._tolerances = tolerances
         self.runtime, self.baseline = runtime, baseline
         self.tensorrt, self.target = runtime.tensorrt, runtime.target
         self.installation = runtime.tensorrt.installation
@@ -60,7 +64,8 @@ class EngineLevels:
         file, found = trial.file, self.installation
         if found.cannot_build:
             return
-        strict = self._tf32_has_failed or tolerance_for(self.runtime.settings, file) <= EXACT
+        tolerance, outputs = self._tolerance(file), self.baseline.original.model.graph.outputs
+        strict = self._tf32_has_failed or any(tolerance.of(v.name or "") <= EXACT for v in outputs)
         runs = run and self._why_not_run(file) is None
         tf32 = allows_tf32 and not (runs and strict and may_use_tf32(file.model))
         baseline = self.baseline
@@ -125,8 +130,8 @@ class EngineLevels:
 
     def _faults_at_corners(self, trial: Trial) -> Iterator[str]:
         baseline, noises = self.baseline, self._noises(trial)
-        tolerance = tolerance_for(self.runtime.settings, trial.file)
-        limit = max(tolerance, GROSS_ERROR) if trial.file.reduced else tolerance
+        tolerance = self._tolerance(trial.file)
+        limit = tolerance.at_least(GROSS_ERROR) if trial.file.reduced else tolerance
         for sample, corner in enumerate(baseline.corners, len(baseline.samples)):
             try:
                 outputs = trial.as_original(self.tensorrt.run(corner.feeds))
@@ -187,15 +192,15 @@ class EngineLevels:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
         claim = f"the engine matches the original on {found.gpu}"
         gaps = differences(baseline.expected, outputs)
-        tolerance = tolerance_for(self.runtime.settings, trial.file)
+        tolerance = self._tolerance(trial.file)
         if any(gap.exceeds(tolerance) for gap in gaps) and baseline.repeat_on_one_thread():
             gaps = differences(baseline.expected, outputs)
         noises = self._noises(trial)
-        grade = partial(
-            graded, baseline, "run", trial, tolerance=tolerance, claim=claim, noises=noises
-        )
-        suspects = (gap for gap in gaps if gap.exceeds(tolerance))
-        return grade(gaps), {gap.output for gap in suspects if grade([gap]).status != "passed"}
+        graded_step = graded(baseline, "run", trial, gaps, tolerance, claim, noises)
+        return graded_step, unproved(gaps, tolerance, noises)
+
+    def _tolerance(self, file: ModelFile) -> Tolerance:
+        return Tolerance(tolerance_for(self.runtime.settings, file), self._tolerances)
 
     def _why_not_run(self, file: ModelFile) -> str | None:
         unknown = self.baseline.unavailable or file.plugins

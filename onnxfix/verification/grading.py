@@ -11,6 +11,7 @@ from onnxfix.verification.audit import RuinedTensor
 from onnxfix.verification.compare import (
     NOISE_FACTOR,
     Difference,
+    Tolerance,
     renamed,
     uninformative_outputs,
     worst,
@@ -53,6 +54,8 @@ class Trial:
     """Its engine has the baseline's wide profile."""
     narrowed: str | None = None
     """How the engine failed with that profile, if it then passed with the other."""
+    shares: dict[Level, float] = field(default_factory=dict)
+    """The largest part of its tolerance that an output used."""
 
     def as_original(self, outputs: Tensors) -> Tensors:
         return renamed(outputs, self.names)
@@ -63,19 +66,21 @@ def graded(
     level: Level,
     trial: Trial,
     found: list[Difference],
-    tolerance: float,
+    tolerance: Tolerance,
     claim: str,
     noises: Sequence[Noise],
 ) -> Step:
     """`found` holds the differences on the samples."""
     largest = worst(found)
     error = None if largest.problem else largest.error
+    trial.shares[level] = tolerance.share(found)
     if largest.problem:
         return Step(level=level, status="failed", detail=str(largest))
     excess = [gap for gap in found if gap.exceeds(tolerance)]
     if wrong := [gap for gap in excess if explanation(gap, tolerance, noises) is None]:
         gap = worst(wrong)
-        allowed = max(tolerance, *(NOISE_FACTOR * noise.measure(gap).error for noise in noises))
+        excused = (NOISE_FACTOR * noise.measure(gap).error for noise in noises)
+        allowed = max(tolerance.of(gap.output), *excused)
         detail = f"{gap}, where {allowed:.2g} is allowed"
         return Step(level=level, status="failed", detail=detail, error=error)
     if excess and (noise := explanation(gap := worst(excess), tolerance, noises)):
@@ -89,7 +94,17 @@ def graded(
     return Step(level=level, status="passed", detail=claim, error=error)
 
 
-def explanation(gap: Difference, tolerance: float, noises: Sequence[Noise]) -> Noise | None:
+def unproved(found: list[Difference], tolerance: Tolerance, noises: Sequence[Noise]) -> set[str]:
+    """The outputs that are wrong, or so noisy that a match shows nothing."""
+    return {
+        gap.output
+        for gap in found
+        if gap.exceeds(tolerance)
+        if gap.error > _MEANINGLESS or explanation(gap, tolerance, noises) is None
+    }
+
+
+def explanation(gap: Difference, tolerance: Tolerance, noises: Sequence[Noise]) -> Noise | None:
     """The first harmless cause that accounts for a gap."""
     for noise in noises:
         measured = noise.measure(gap)

@@ -1,7 +1,7 @@
 """Judges candidates against one original, at each level of verification."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Literal
 
@@ -18,12 +18,13 @@ from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.simulation.rounding import may_use_tf32
 from onnxfix.runtime.tensorrt.plan import BuildPlan
 from onnxfix.verification.audit import Audit, RuinedTensor
-from onnxfix.verification.compare import EXACT, Difference
+from onnxfix.verification.compare import EXACT, Tolerance
 from onnxfix.verification.cpu_comparison import CpuComparison
 from onnxfix.verification.engine_levels import EngineLevels
 from onnxfix.verification.grading import Mismatch, Trial
 from onnxfix.verification.interface import interface_change, original_output_names
 from onnxfix.verification.original.baseline import Baseline
+from onnxfix.verification.tolerance import output_tolerances
 
 Check = Literal["equivalence", "precision", "build", "run"]
 
@@ -36,6 +37,8 @@ class Verdict:
     plan: BuildPlan | None = None
     """How the engine was built, if one was tried."""
     tolerated: tuple[Mismatch, ...] = ()
+    shares: Mapping[Level, float] = field(default_factory=dict)
+    """For each level that compared results, the largest part of its tolerance that any used."""
 
 
 class Verifier:
@@ -51,7 +54,12 @@ class Verifier:
         settings = self.settings = runtime.settings
         self.runtime, self.original = runtime, original
         self._foreign, self._reshaped, self.subject = foreign, reshaped, reshaped or original
-        self._float_tolerance = (settings.tolerance if foreign else None) or EXACT
+        own = output_tolerances(settings, original.model, foreign.model if foreign else None)
+        self.budget = Tolerance(settings.budget, own)
+        """What reduced precision may cost each output, by the original's names."""
+        self._float_tolerance = (
+            Tolerance(settings.tolerance or EXACT, own) if foreign else Tolerance(EXACT)
+        )
         self._last: Trial | None = None
         self.allows_tf32 = True
         self._narrowed: str | None = None
@@ -83,7 +91,7 @@ class Verifier:
 
     @cached_property
     def _engines(self) -> EngineLevels:
-        return EngineLevels(self.runtime, self.baseline)
+        return EngineLevels(self.runtime, self.baseline, self.budget.outputs)
 
     def verify(self, candidate: ModelFile, *, exact: bool, up_to: Level = "run") -> Verdict:
         """`exact` also holds a reduced-precision candidate to the original's arithmetic in FP32."""
@@ -119,9 +127,8 @@ class Verifier:
         failed: Check | None = None
         if failure is not None:
             failed = check if failure.level == "reference" else failure.level
-        return Verdict(
-            verification, failed, (*trial.ruined_tensors,), trial.plan, (*trial.tolerated,)
-        )
+        ruined, tolerated = (*trial.ruined_tensors,), (*trial.tolerated,)
+        return Verdict(verification, failed, ruined, trial.plan, tolerated, dict(trial.shares))
 
     def judge(self, check: Check) -> Callable[[ir.Model], str | None]:
         """One check alone, for bisection."""
@@ -168,7 +175,7 @@ class Verifier:
     def _precision(self, trial: Trial) -> Step:
         announce("simulating reduced precision")
         audit, claim = Audit(self.allows_tf32), "matches in simulated reduced precision"
-        step = self._on_cpu(trial, audit, self.settings.budget, claim)
+        step = self._on_cpu(trial, audit, self.budget, claim)
         if step.status == "failed" and self.allows_tf32 and self._tf32_is_too_coarse(trial):
             self.allows_tf32 = False
             return self._precision(trial)
@@ -186,15 +193,16 @@ class Verifier:
 
     def _tf32_is_too_coarse(self, trial: Trial) -> bool:
         """Then no promotion to FP32 can help while TF32 is on."""
-        return may_use_tf32(trial.file.model) and self._tf32_error > self.settings.budget
+        return may_use_tf32(trial.file.model) and self._tf32_error > 0
 
     @cached_property
     def _tf32_error(self) -> float:
-        if self.baseline.unavailable:
-            return 0
-        return self.baseline.tf32_noise(self.original, {}).measure(Difference()).error
+        """The largest that is over its output's budget, or 0."""
+        gaps = [] if self.baseline.unavailable else self.baseline.tf32_effects()
+        errors = (g.error for g in gaps if not g.problem and g.error > self.budget.of(g.output))
+        return max(errors, default=0)
 
-    def _on_cpu(self, trial: Trial, audit: Audit | None, tolerance: float, claim: str) -> Step:
+    def _on_cpu(self, trial: Trial, audit: Audit | None, tolerance: Tolerance, claim: str) -> Step:
         file, baseline = trial.file, self.baseline
         if (invalid := invalidity(file.model)) and not self._original_is_invalid:
             return Step(level="reference", status="failed", detail=f"it is invalid ONNX: {invalid}")

@@ -20,9 +20,9 @@ from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.worker import WorkerDied, WorkerError
 from onnxfix.settings import Shapes
 from onnxfix.sizing.description import listing
-from onnxfix.verification.compare import EXACT, differences
+from onnxfix.verification.compare import EXACT, Difference, differences
 from onnxfix.verification.original.exploration import Exploration
-from onnxfix.verification.original.noise import Noise, NoiseMeter
+from onnxfix.verification.original.noise import Noise, NoiseMeter, round_to_tf32
 from onnxfix.verification.original.variations import Variation, Varier, corner_at
 
 MAX_REAL_SAMPLES = 16
@@ -108,6 +108,10 @@ class Baseline:
     def tf32_noise(self, candidate: ModelFile, names: Mapping[str, str]) -> Noise:
         """What TF32 alone would cause in `candidate`, whose outputs `names` renames."""
         return self._meter(candidate, self.corners).tf32(names)
+
+    def tf32_effects(self) -> list[Difference]:
+        """How far TF32 alone moves the original's outputs on the samples."""
+        return self._meter(self.original, []).effects(round_to_tf32)
 
     @cached_property
     def is_random(self) -> bool:

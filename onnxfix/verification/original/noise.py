@@ -72,8 +72,8 @@ class NoiseMeter:
 
     def tf32(self, names: Mapping[str, str]) -> Noise:
         """Of the model that `open_session` opens, whose outputs `names` renames."""
-        edit = partial(round_operands, bits=TF32_BITS)
-        return self._overall("TF32 rounding", cache(partial(self.effects, edit, names=names)))
+        measured = cache(partial(self.effects, round_to_tf32, names=names))
+        return self._overall("TF32 rounding", measured)
 
     def effects(
         self,
@@ -132,6 +132,10 @@ class NoiseMeter:
             return Difference(error=error, peak=math.inf if NOISE_FACTOR * error > EXACT else 0)
 
         return Noise(cause, measure)
+
+
+def round_to_tf32(model: ir.Model) -> None:
+    round_operands(model, TF32_BITS)
 
 
 def compute_precisely(model: ir.Model) -> None:
