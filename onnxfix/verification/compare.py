@@ -56,6 +56,8 @@ class Difference:
     """A difference that no tolerance covers, such as another shape."""
     discrete: bool = False
     sample: int = 0
+    apart: "SetApart | None" = None
+    """The elements that the other fields leave out."""
 
     def exceeds(self, tolerance: float | Tolerance, noise: "Difference | None" = None) -> bool:
         if isinstance(tolerance, Tolerance):
@@ -81,6 +83,12 @@ class Difference:
         if self.discrete:
             return f"{self.output!r} differs in {100 * self.error:.3g}% of its elements"
         return f"{self.output!r} has error {self.error:.2g} (worst element {self.peak:.2g})"
+
+
+@dataclass(frozen=True)
+class SetApart:
+    what: str
+    gap: Difference
 
 
 def tolerance_for(settings: Settings, *files: ModelFile) -> float:
@@ -120,13 +128,16 @@ def differences(
     found: list[Difference] = []
     for sample, (want, got) in enumerate(zip(expected, actual, strict=True)):
         gaps = [difference(name, array, got.get(name)) for name, array in want.items()]
-        gaps += [
-            Difference(name, math.inf, problem="is an element that the original lacks")
-            for name in got
-            if name not in want and (name in containers or container_of(name) in containers)
-        ]
-        found += (replace(gap, sample=sample) for gap in gaps)
+        found += (replace(gap, sample=sample) for gap in (*gaps, *surplus(want, got, containers)))
     return found
+
+
+def surplus(expected: Tensors, actual: Tensors, containers: Collection[str]) -> list[Difference]:
+    return [
+        Difference(name, math.inf, problem="is an element that the original lacks")
+        for name in actual
+        if name not in expected and (name in containers or container_of(name) in containers)
+    ]
 
 
 def container_of(name: str) -> str:

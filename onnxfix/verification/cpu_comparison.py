@@ -1,16 +1,18 @@
 """Runs a candidate in onnxruntime, and holds it against the baseline."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
 
 from onnxfix.results import Step
 from onnxfix.runtime.cpu import Session
 from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.worker import WorkerDied, WorkerError
 from onnxfix.verification.audit import Audit
-from onnxfix.verification.compare import Difference, Tolerance, differences, worst
+from onnxfix.verification.compare import Difference, Tolerance, worst
 from onnxfix.verification.grading import GROSS_ERROR, Mismatch, Trial, explanation, graded
 from onnxfix.verification.original.baseline import Baseline
+from onnxfix.verification.original.noise import Noise
 from onnxfix.verification.original.variations import Variation
 
 
@@ -47,10 +49,11 @@ class CpuComparison:
             trial.notes.append(f"onnxruntime cannot load the result {run.fallback}.")
         if plugins := trial.file.plugins:
             claim += f", apart from the plugin nodes ({', '.join(plugins)})"
-        step = graded(baseline, "reference", trial, run.sampled, tolerance, claim, baseline.noises)
+        noises = baseline.relevant_noises if audit else baseline.noises
+        step = graded(baseline, "reference", trial, run.sampled, tolerance, claim, noises)
         trial.varied = sum(not variation.is_corner for variation, _ in run.varied)
         limit = tolerance.at_least(GROSS_ERROR) if audit else tolerance
-        for mismatch in self._mismatches(run, limit) if step.status != "failed" else ():
+        for mismatch in self._mismatches(run, limit, noises) if step.status != "failed" else ():
             is_optional = mismatch.variation.is_corner and self._is_foreign
             if not is_optional and not self._tolerates(mismatch):
                 return Step(level="reference", status="failed", detail=mismatch.detail)
@@ -77,7 +80,8 @@ class CpuComparison:
         session = baseline.open(trial.file, edit=edit, original_names=trial.names, threads=threads)
         outputs: Iterator[Tensors] = map(session.run, baseline.samples)
         outputs = map(trial.as_original, map(audit.record, outputs) if audit else outputs)
-        sampled = differences(baseline.expected, outputs, baseline.containers)
+        gaps = (baseline.differences(n, got, is_strict=not audit) for n, got in enumerate(outputs))
+        sampled = list(chain.from_iterable(gaps))
         varies = self._is_foreign or not audit
         varied = list(self._vary(trial, session, audit is not None)) if varies else []
         session.discard()
@@ -97,13 +101,13 @@ class CpuComparison:
                 if isinstance(error, WorkerDied) and not variation.is_resized:
                     return  # it may hang on the rest too
                 continue
-            gaps = differences([variation.expected], [outputs], baseline.containers)
+            gaps = baseline.differences(sample, outputs, is_strict=not is_reduced)
             # In reduced precision one flipped index may be all of a small output.
-            kept = (gap for gap in gaps if not (is_reduced and gap.discrete))
-            yield variation, [replace(gap, sample=sample) for gap in kept]
+            yield variation, [gap for gap in gaps if not (is_reduced and gap.discrete)]
 
-    def _mismatches(self, run: _Run, tolerance: Tolerance) -> Iterator[Mismatch]:
-        noises = self._baseline.noises
+    def _mismatches(
+        self, run: _Run, tolerance: Tolerance, noises: list[Noise]
+    ) -> Iterator[Mismatch]:
         for variation, gaps in run.varied:
             if isinstance(gaps, WorkerError):
                 yield Mismatch(

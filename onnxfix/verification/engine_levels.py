@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxfix.graph import label
 from onnxfix.progress import announce
 from onnxfix.results import Step
+from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.simulation.rounding import may_use_tf32
@@ -16,7 +17,7 @@ from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.targets import Target
 from onnxfix.targets.limit import violations
-from onnxfix.verification.compare import EXACT, Tolerance, differences, tolerance_for, worst
+from onnxfix.verification.compare import EXACT, Difference, Tolerance, tolerance_for, worst
 from onnxfix.verification.grading import GROSS_ERROR, Trial, explanation, graded, unproved
 from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.original.noise import Noise
@@ -138,9 +139,7 @@ class EngineLevels:
             except EngineFailure as failure:
                 yield f"with {corner.change}, {failure}"
                 return
-            gaps = (
-                replace(gap, sample=sample) for gap in differences([corner.expected], [outputs])
-            )
+            gaps = self._differences(trial, {sample: outputs})
             excess = (
                 g for g in gaps if g.exceeds(limit) and not (trial.file.reduced and g.discrete)
             )
@@ -191,13 +190,25 @@ class EngineLevels:
         if baseline.is_random:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
         claim = f"the engine matches the original on {found.gpu}"
-        gaps = differences(baseline.expected, outputs)
+        gaps = self._differences(trial, dict(enumerate(outputs)))
         tolerance = self._tolerance(trial.file)
         if any(gap.exceeds(tolerance) for gap in gaps) and baseline.repeat_on_one_thread():
-            gaps = differences(baseline.expected, outputs)
+            gaps = self._differences(trial, dict(enumerate(outputs)))
         noises = self._noises(trial)
         graded_step = graded(baseline, "run", trial, gaps, tolerance, claim, noises)
         return graded_step, unproved(gaps, tolerance, noises)
+
+    def _differences(self, trial: Trial, outputs: Mapping[int, Tensors]) -> list[Difference]:
+        """An FP32 engine that matches throughout needs no search for what to set apart."""
+        for is_strict in (False,) if trial.file.reduced else (True, False):
+            gaps = [
+                g
+                for n, got in outputs.items()
+                for g in self.baseline.differences(n, got, is_strict)
+            ]
+            if not any(gap.exceeds(self._tolerance(trial.file)) for gap in gaps):
+                break
+        return gaps
 
     def _tolerance(self, file: ModelFile) -> Tolerance:
         return Tolerance(tolerance_for(self.runtime.settings, file), self._tolerances)
@@ -212,8 +223,8 @@ class EngineLevels:
     def _noises(self, trial: Trial) -> list[Noise]:
         """TF32 is allowed for only once its flag is cleared: some releases use it regardless."""
         if trial.file.reduced or self._uses_tf32(trial):
-            return self.baseline.noises
-        return [self.baseline.tf32_noise(trial.file, trial.names), *self.baseline.noises]
+            return self.baseline.relevant_noises
+        return [self.baseline.tf32_noise(trial.file, trial.names), *self.baseline.relevant_noises]
 
     def _excused(self, attempt: _Attempt, trial: Trial, gap: SupportGap, copy: str) -> _Attempt:
         """Only a failure that the gap cannot account for stands. `copy` says what was built."""

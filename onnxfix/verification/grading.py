@@ -1,6 +1,6 @@
 """Turns measured differences into a step that passed, failed or shows nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from onnxfix.results import Level, Step
@@ -91,6 +91,7 @@ def graded(
         claim += f", within {noise.cause} (which alone gives {measured:.2g})"
     if doubt := _doubt(baseline, trial):
         return Step(level=level, status="inconclusive", detail=doubt, error=error)
+    claim += "".join(f"; {remark}" for remark in _set_apart(found, trial))
     return Step(level=level, status="passed", detail=claim, error=error)
 
 
@@ -111,6 +112,15 @@ def explanation(gap: Difference, tolerance: Tolerance, noises: Sequence[Noise]) 
         if measured.problem or not gap.exceeds(tolerance, measured):
             return noise
     return None
+
+
+def _set_apart(found: list[Difference], trial: Trial) -> Iterator[str]:
+    parts = [gap.apart for gap in found if gap.apart]
+    for what in dict.fromkeys(part.what for part in parts):
+        gap = worst(part.gap for part in parts if part.what == what)
+        if gap.problem:
+            trial.notes.append(f"At {what}, {gap}. Drop them: multiplying by 0 does not clear it.")
+        yield f"{what} were set apart, where {gap}"
 
 
 def _doubt(baseline: Baseline, trial: Trial) -> str | None:

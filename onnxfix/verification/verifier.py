@@ -13,12 +13,13 @@ from onnxfix.graph.io.validity import invalidity
 from onnxfix.progress import announce
 from onnxfix.results import LEVELS, Level, Step, Verification
 from onnxfix.runtime.inputs.profile import Profile
+from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.simulation.rounding import may_use_tf32
 from onnxfix.runtime.tensorrt.plan import BuildPlan
 from onnxfix.verification.audit import Audit, RuinedTensor
-from onnxfix.verification.compare import EXACT, Tolerance
+from onnxfix.verification.compare import EXACT, Tolerance, renamed
 from onnxfix.verification.cpu_comparison import CpuComparison
 from onnxfix.verification.engine_levels import EngineLevels
 from onnxfix.verification.grading import Mismatch, Trial
@@ -129,6 +130,18 @@ class Verifier:
             failed = check if failure.level == "reference" else failure.level
         ruined, tolerated = (*trial.ruined_tensors,), (*trial.tolerated,)
         return Verdict(verification, failed, ruined, trial.plan, tolerated, dict(trial.shares))
+
+    def budget_used(self, model: ir.Model) -> Callable[[Tensors, Tensors, Tensors], float]:
+        """Measures as the verdict does, for a `model` whose outputs may have been renamed.
+
+        The function takes an input, and the exact and the rounded results of `model`. It gives the
+        largest part of its budget that any output uses, over the elements that count.
+        """
+        names, _ = original_output_names(self.original.model, model)
+        compare = self.baseline.relevance.differences
+        return lambda feeds, exact, rounded: self.budget.share(
+            compare(feeds, renamed(exact, names), renamed(rounded, names))
+        )
 
     def judge(self, check: Check) -> Callable[[ir.Model], str | None]:
         """One check alone, for bisection."""

@@ -3,6 +3,8 @@
 import itertools
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 
 from onnxfix.errors import InputError
@@ -20,9 +22,12 @@ from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.worker import WorkerDied, WorkerError
 from onnxfix.settings import Shapes
 from onnxfix.sizing.description import listing
-from onnxfix.verification.compare import EXACT, Difference, differences
+from onnxfix.verification.compare import EXACT, Difference, differences, surplus
 from onnxfix.verification.original.exploration import Exploration
 from onnxfix.verification.original.noise import Noise, NoiseMeter, round_to_tf32
+from onnxfix.verification.original.padding import find_padding, possible_masks
+from onnxfix.verification.original.queries import find_queries
+from onnxfix.verification.original.relevance import Relevance
 from onnxfix.verification.original.variations import Variation, Varier, corner_at
 
 MAX_REAL_SAMPLES = 16
@@ -69,6 +74,7 @@ class Baseline:
         """How many onnxruntime may use; 0 leaves that to it."""
         self._was_repeated = False
         self._slowest = 0.0
+        self._relevance: Relevance | None = None
         if self._not_compared:
             self.notes.append(
                 f"The first {self.real_count} of {len(shapes)} samples were compared."
@@ -100,18 +106,42 @@ class Baseline:
         is_freed = self.adapter is not None and self.adapter.batch is not None
         return not self.real_count or self.sizes.request.is_given or is_freed
 
+    @property
+    def relevance(self) -> Relevance:
+        """What reduced precision and engines are judged by."""
+        self._relevance = self._relevance or self._find_relevance()
+        return self._relevance
+
+    def case(self, number: int) -> tuple[Tensors, Tensors]:
+        """An input and its results. The numbers count the samples, then the variations."""
+        feeds, expected = self._all(self.variations)
+        return feeds[number], expected[number]
+
+    def differences(self, number: int, actual: Tensors, is_strict: bool) -> list[Difference]:
+        """On that case. Unless it `is_strict`, what no task reads is set apart."""
+        feeds, expected = self.case(number)
+        gaps = (Relevance() if is_strict else self.relevance).differences(feeds, expected, actual)
+        gaps += surplus(expected, actual, self.containers)
+        return [replace(gap, sample=number) for gap in gaps]
+
     @cached_property
     def noises(self) -> list[Noise]:
         """The original's own. A gap's `sample` counts the samples, then the variations."""
         return self._meter(self.original, self.variations).own_noises(self.original.model)
 
+    @cached_property
+    def relevant_noises(self) -> list[Noise]:
+        """The same, over the elements that count."""
+        meter = self._meter(self.original, self.variations, is_strict=False)
+        return meter.own_noises(self.original.model)
+
     def tf32_noise(self, candidate: ModelFile, names: Mapping[str, str]) -> Noise:
         """What TF32 alone would cause in `candidate`, whose outputs `names` renames."""
-        return self._meter(candidate, self.corners).tf32(names)
+        return self._meter(candidate, self.corners, is_strict=False).tf32(names)
 
     def tf32_effects(self) -> list[Difference]:
         """How far TF32 alone moves the original's outputs on the samples."""
-        return self._meter(self.original, []).effects(round_to_tf32)
+        return self._meter(self.original, [], is_strict=False).effects(round_to_tf32)
 
     @cached_property
     def is_random(self) -> bool:
@@ -141,7 +171,8 @@ class Baseline:
         self.expected = after[: len(self.samples)]
         for variation, outputs in zip(self.variations, after[len(self.samples) :], strict=True):
             variation.expected = outputs
-        self.__dict__.pop("noises", None)
+        for stale in ("noises", "relevant_noises"):
+            self.__dict__.pop(stale, None)
         return True
 
     def use_one_thread(self) -> None:
@@ -156,8 +187,31 @@ class Baseline:
         feeds = [*self.samples, *(variation.feeds for variation in variations)]
         return feeds, [*self.expected, *(variation.expected for variation in variations)]
 
-    def _meter(self, file: ModelFile, variations: list[Variation]) -> NoiseMeter:
-        return NoiseMeter(partial(self.open, file), *self._all(variations), len(self.samples))
+    def _meter(
+        self, file: ModelFile, variations: list[Variation], is_strict: bool = True
+    ) -> NoiseMeter:
+        def compare(feeds: Tensors, expected: Tensors, actual: Tensors) -> list[Difference]:
+            return (Relevance() if is_strict else self.relevance).differences(
+                feeds, expected, actual
+            )
+
+        return NoiseMeter(
+            partial(self.open, file), *self._all(variations), len(self.samples), compare
+        )
+
+    def _find_relevance(self, session: Session | None = None) -> Relevance:
+        if not self.expected:
+            return Relevance()
+        paddings = []
+        if masks := possible_masks(self._model, self.samples):
+            with suppress(WorkerError):
+                opened = session or self.open(self.original)
+                paddings = [find_padding(mask, self.samples, opened.run) for mask in masks]
+                if session is None:
+                    opened.discard()
+        return Relevance(
+            (*filter(None, paddings),), find_queries(self.original.model, self.expected)
+        )
 
     def _run_original(self, explored: Sequence[ModelFile]) -> None:
         session = self.open(self.original)
@@ -175,6 +229,8 @@ class Baseline:
         if explored:
             self._add_corners(session, style or STYLES[0])
             self._explore(session, explored, None if self.real_count else style)
+            if self.runtime.settings.precision or any(file.reduced for file in explored):
+                self._relevance = self._find_relevance(session)  # it saves opening another
         session.discard()
 
     def _explore(

@@ -19,7 +19,6 @@ from onnxfix.verification.compare import (
     NOISE_FACTOR,
     SMALLEST_MASK,
     Difference,
-    differences,
     renamed,
     worst,
 )
@@ -50,6 +49,8 @@ class NoiseMeter:
     feeds: Sequence[Tensors]
     expected: Sequence[Tensors]
     sampled: int
+    compare: Callable[[Tensors, Tensors, Tensors], list[Difference]]
+    """Takes an input, its expected results and the actual ones."""
 
     def own_noises(self, model: ir.Model) -> list[Noise]:
         last_bits = cache(partial(self._rounded, _ALL_BUT_THE_LAST_BITS))
@@ -95,7 +96,7 @@ class NoiseMeter:
                 break
             except WorkerError:
                 continue
-            gaps = differences([expected], [renamed(outputs, names or {})])
+            gaps = self.compare(feeds, expected, renamed(outputs, names or {}))
             found += (replace(gap, sample=sample) for gap in gaps)
         session.discard()
         return found
