@@ -72,10 +72,11 @@ class Session:
         self.fallback = f"({second_refusal}), so onnx.reference ran it"
 
     def run(self, feeds: Tensors, timeout: float = math.inf) -> Tensors:
-        run = partial(self._run, timeout=timeout)
+        run = partial(self._run, timeout=timeout, unadapted=feeds)
         return run(feeds) if self._adapter is None else self._adapter.run(run, feeds)
 
-    def _run(self, feeds: Tensors, timeout: float) -> Tensors:
+    def _run(self, feeds: Tensors, timeout: float, unadapted: Tensors) -> Tensors:
+        feeds = {**unadapted, **feeds}  # an adapter does not know the inputs that an edit adds
         # Each sample must see the random generators in the same state.
         if self._worker.memo.get("open") is not self or self._file.random:
             self._open()

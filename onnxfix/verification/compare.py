@@ -58,6 +58,8 @@ class Difference:
     sample: int = 0
     apart: "SetApart | None" = None
     """The elements that the other fields leave out."""
+    read_by: str | None = None
+    """For a tensor that a selection is made on, the operator."""
 
     def exceeds(self, tolerance: float | Tolerance, noise: "Difference | None" = None) -> bool:
         if isinstance(tolerance, Tolerance):
@@ -73,6 +75,8 @@ class Difference:
         return self.peak > max(_PEAK_FACTOR * EXACT, NOISE_FACTOR * peak)
 
     def __str__(self) -> str:
+        if self.read_by is not None:
+            return f"before its {self.read_by}, tensor {self.description}"
         return f"output {self.description}"
 
     @property

@@ -1,19 +1,22 @@
 """Runs a candidate in onnxruntime, and holds it against the baseline."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import chain
 
 from onnxfix.results import Step
 from onnxfix.runtime.cpu import Session
 from onnxfix.runtime.inputs.samples import Tensors
+from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.worker import WorkerDied, WorkerError
 from onnxfix.verification.audit import Audit
-from onnxfix.verification.compare import Difference, Tolerance, worst
-from onnxfix.verification.grading import GROSS_ERROR, Mismatch, Trial, explanation, graded
+from onnxfix.verification.compare import Difference, Tolerance
+from onnxfix.verification.grading import Mismatch, Trial
+from onnxfix.verification.judgement import Judgement
 from onnxfix.verification.original.baseline import Baseline
-from onnxfix.verification.original.noise import Noise
 from onnxfix.verification.original.variations import Variation
+from onnxfix.verification.selections.replay import Runner, Unreplayable
 
 
 @dataclass
@@ -23,9 +26,13 @@ class _Run:
     """The differences, or why the candidate did not run."""
     fallback: str | None
 
-    def exceeds(self, tolerance: Tolerance) -> bool:
+    @property
+    def gaps(self) -> list[Difference]:
         varied = (gap for _, gaps in self.varied if isinstance(gaps, list) for gap in gaps)
-        return any(gap.exceeds(tolerance) for gap in (*self.sampled, *varied))
+        return [*self.sampled, *varied]
+
+    def exceeds(self, tolerance: Tolerance) -> bool:
+        return any(gap.exceeds(tolerance) for gap in self.gaps)
 
 
 class CpuComparison:
@@ -49,11 +56,10 @@ class CpuComparison:
             trial.notes.append(f"onnxruntime cannot load the result {run.fallback}.")
         if plugins := trial.file.plugins:
             claim += f", apart from the plugin nodes ({', '.join(plugins)})"
-        noises = baseline.relevant_noises if audit else baseline.noises
-        step = graded(baseline, "reference", trial, run.sampled, tolerance, claim, noises)
+        judgement = Judgement(baseline, trial, "reference", claim, tolerance, audit is not None)
+        step, faults = judgement.of(run.gaps, self._runner(trial, audit))
         trial.varied = sum(not variation.is_corner for variation, _ in run.varied)
-        limit = tolerance.at_least(GROSS_ERROR) if audit else tolerance
-        for mismatch in self._mismatches(run, limit, noises) if step.status != "failed" else ():
+        for mismatch in _mismatches(run, faults) if step.status != "failed" else ():
             is_optional = mismatch.variation.is_corner and self._is_foreign
             if not is_optional and not self._tolerates(mismatch):
                 return Step(level="reference", status="failed", detail=mismatch.detail)
@@ -105,15 +111,23 @@ class CpuComparison:
             # In reduced precision one flipped index may be all of a small output.
             yield variation, [gap for gap in gaps if not (is_reduced and gap.discrete)]
 
-    def _mismatches(
-        self, run: _Run, tolerance: Tolerance, noises: list[Noise]
-    ) -> Iterator[Mismatch]:
-        for variation, gaps in run.varied:
-            if isinstance(gaps, WorkerError):
-                yield Mismatch(
-                    variation, f"with {variation.change}, it does not run: {gaps}", False
-                )
-                continue
-            excess = (gap for gap in gaps if gap.exceeds(tolerance))
-            if wrong := [gap for gap in excess if not explanation(gap, tolerance, noises)]:
-                yield Mismatch(variation, f"with {variation.change}, {worst(wrong)}", True)
+    def _runner(self, trial: Trial, audit: Audit | None) -> Runner:
+        def run(file: ModelFile, inputs: Sequence[Tensors]) -> list[Tensors]:
+            edit = copy(audit).instrument if audit else None  # the audit keeps what it has found
+            try:
+                session = self._baseline.open(file, edit=edit, original_names=trial.names)
+                outputs = [session.run(feeds) for feeds in inputs]
+            except WorkerError as error:
+                raise Unreplayable(str(error)) from None
+            session.discard()
+            return outputs
+
+        return run
+
+
+def _mismatches(run: _Run, faults: Mapping[int, Difference]) -> Iterator[Mismatch]:
+    for variation, gaps in run.varied:
+        if isinstance(gaps, WorkerError):
+            yield Mismatch(variation, f"with {variation.change}, it does not run: {gaps}", False)
+        elif gaps and gaps[0].sample in faults:
+            yield Mismatch(variation, f"with {variation.change}, {faults[gaps[0].sample]}", True)

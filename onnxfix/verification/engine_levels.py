@@ -1,6 +1,6 @@
 """The levels `build` and `run`: what the installed TensorRT makes of a candidate."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -17,10 +17,11 @@ from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.targets import Target
 from onnxfix.targets.limit import violations
-from onnxfix.verification.compare import EXACT, Difference, Tolerance, tolerance_for, worst
-from onnxfix.verification.grading import GROSS_ERROR, Trial, explanation, graded, unproved
+from onnxfix.verification.compare import EXACT, Difference, Tolerance, tolerance_for
+from onnxfix.verification.grading import Trial, unproved
+from onnxfix.verification.judgement import Judgement
 from onnxfix.verification.original.baseline import Baseline
-from onnxfix.verification.original.noise import Noise
+from onnxfix.verification.selections.replay import Unreplayable
 from onnxfix.verification.stand_in import SupportGap, find_gap
 
 
@@ -124,27 +125,7 @@ class EngineLevels:
         is_explained = attempt.node is not None and violations(attempt.node, self._builder)
         if attempt.unparsed or is_explained:
             return None
-        if failed := [step.detail for step in attempt.steps if step.status == "failed"]:
-            return failed[0]
-        has_run = attempt.run is not None and attempt.run.status == "passed"
-        return next(self._faults_at_corners(trial), None) if has_run else None
-
-    def _faults_at_corners(self, trial: Trial) -> Iterator[str]:
-        baseline, noises = self.baseline, self._noises(trial)
-        tolerance = self._tolerance(trial.file)
-        limit = tolerance.at_least(GROSS_ERROR) if trial.file.reduced else tolerance
-        for sample, corner in enumerate(baseline.corners, len(baseline.samples)):
-            try:
-                outputs = trial.as_original(self.tensorrt.run(corner.feeds))
-            except EngineFailure as failure:
-                yield f"with {corner.change}, {failure}"
-                return
-            gaps = self._differences(trial, {sample: outputs})
-            excess = (
-                g for g in gaps if g.exceeds(limit) and not (trial.file.reduced and g.discrete)
-            )
-            if wrong := [gap for gap in excess if not explanation(gap, limit, noises)]:
-                yield f"with {corner.change}, in the engine {worst(wrong)}"
+        return next((step.detail for step in attempt.steps if step.status == "failed"), None)
 
     def _build(self, trial: Trial) -> _Attempt:
         found, step = self.installation, partial(Step, level="build")
@@ -184,19 +165,53 @@ class EngineLevels:
             return step(status="skipped", detail=reason), set()
         announce(f"running the engine on {found.gpu}")
         try:
-            outputs = [trial.as_original(self.tensorrt.run(feeds)) for feeds in baseline.samples]
+            outputs = {n: self._outputs(trial, feeds) for n, feeds in enumerate(baseline.samples)}
         except EngineFailure as failure:
             return step(status="failed", detail=str(failure)), set()
         if baseline.is_random:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
-        claim = f"the engine matches the original on {found.gpu}"
-        gaps = self._differences(trial, dict(enumerate(outputs)))
-        tolerance = self._tolerance(trial.file)
+        return self._compare(trial, outputs)
+
+    def _compare(self, trial: Trial, outputs: dict[int, Tensors]) -> tuple[Step, set[str]]:
+        """A fault at a corner of the wide profile fails too, so that the narrow one is tried."""
+        baseline, tolerance = self.baseline, self._tolerance(trial.file)
+        failed = partial(Step, level="run", status="failed")
+        gaps = self._differences(trial, outputs)
         if any(gap.exceeds(tolerance) for gap in gaps) and baseline.repeat_on_one_thread():
-            gaps = self._differences(trial, dict(enumerate(outputs)))
-        noises = self._noises(trial)
-        graded_step = graded(baseline, "run", trial, gaps, tolerance, claim, noises)
-        return graded_step, unproved(gaps, tolerance, noises)
+            gaps = self._differences(trial, outputs)
+        # TF32 is allowed for only once its flag is cleared: some releases use it regardless.
+        allows_for_tf32 = not (trial.file.reduced or self._uses_tf32(trial))
+        claim = f"the engine matches the original on {self.installation.gpu}"
+        judgement = Judgement(
+            baseline, trial, "run", claim, tolerance, trial.file.reduced, allows_for_tf32
+        )
+        tries_corners = trial.is_wide and not judgement.is_plainly_wrong(gaps)
+        corners = dict(enumerate(baseline.corners if tries_corners else (), len(outputs)))
+        for number, corner in corners.items():  # now, since a replay replaces the engine
+            try:
+                outputs[number] = self._outputs(trial, corner.feeds)
+            except EngineFailure as failure:
+                return failed(detail=f"with {corner.change}, {failure}"), set()
+        at_corners = self._differences(trial, {number: outputs[number] for number in corners})
+        step, faults = judgement.of([*gaps, *at_corners], partial(self._run_copy, trial), outputs)
+        if step.status != "passed":
+            return step, unproved(gaps, tolerance, judgement.noises)
+        for number, fault in faults.items():
+            return failed(detail=f"with {corners[number].change}, in the engine {fault}"), set()
+        return step, set()
+
+    def _outputs(self, trial: Trial, feeds: Tensors) -> Tensors:
+        return trial.as_original(self.tensorrt.run(feeds))
+
+    def _run_copy(self, trial: Trial, file: ModelFile, inputs: Sequence[Tensors]) -> list[Tensors]:
+        """As an engine that is built like the trial's."""
+        assert trial.plan is not None
+        announce(f"building an engine with probes with {self.installation}")
+        try:
+            self.tensorrt.build(file, trial.plan)
+            return [self.tensorrt.run(feeds) for feeds in inputs]
+        except EngineFailure as failure:
+            raise Unreplayable(f"an engine with probes fails: {failure}") from None
 
     def _differences(self, trial: Trial, outputs: Mapping[int, Tensors]) -> list[Difference]:
         """An FP32 engine that matches throughout needs no search for what to set apart."""
@@ -219,12 +234,6 @@ class EngineLevels:
 
     def _uses_tf32(self, trial: Trial) -> bool:
         return trial.plan is not None and trial.plan.tf32 and may_use_tf32(trial.file.model)
-
-    def _noises(self, trial: Trial) -> list[Noise]:
-        """TF32 is allowed for only once its flag is cleared: some releases use it regardless."""
-        if trial.file.reduced or self._uses_tf32(trial):
-            return self.baseline.relevant_noises
-        return [self.baseline.tf32_noise(trial.file, trial.names), *self.baseline.relevant_noises]
 
     def _excused(self, attempt: _Attempt, trial: Trial, gap: SupportGap, copy: str) -> _Attempt:
         """Only a failure that the gap cannot account for stands. `copy` says what was built."""

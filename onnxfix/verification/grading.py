@@ -69,8 +69,10 @@ def graded(
     tolerance: Tolerance,
     claim: str,
     noises: Sequence[Noise],
+    has_inner_evidence: bool = False,
 ) -> Step:
-    """`found` holds the differences on the samples."""
+    """`found` holds the differences on the samples. With `has_inner_evidence`, some are of tensors
+    that prove something even if no output does."""
     largest = worst(found)
     error = None if largest.problem else largest.error
     trial.shares[level] = tolerance.share(found)
@@ -89,7 +91,7 @@ def graded(
             detail = f"{gap}, but {noise.cause} alone gives {measured:.2g}"
             return Step(level=level, status="inconclusive", detail=detail, error=error)
         claim += f", within {noise.cause} (which alone gives {measured:.2g})"
-    if doubt := _doubt(baseline, trial):
+    if doubt := _doubt(baseline, trial, has_inner_evidence):
         return Step(level=level, status="inconclusive", detail=doubt, error=error)
     claim += "".join(f"; {remark}" for remark in _set_apart(found, trial))
     return Step(level=level, status="passed", detail=claim, error=error)
@@ -123,7 +125,7 @@ def _set_apart(found: list[Difference], trial: Trial) -> Iterator[str]:
         yield f"{what} were set apart, where {gap}"
 
 
-def _doubt(baseline: Baseline, trial: Trial) -> str | None:
+def _doubt(baseline: Baseline, trial: Trial, has_inner_evidence: bool) -> str | None:
     """Why a match would prove nothing."""
     if baseline.doubt:
         return baseline.doubt
@@ -132,9 +134,9 @@ def _doubt(baseline: Baseline, trial: Trial) -> str | None:
     outputs = {name for sample in baseline.expected for name in sample}
     blank = uninformative_outputs(baseline.expected)
     stuck = [name for name in baseline.unresponsive if name not in blank]
-    if len(blank) == len(outputs):
+    if len(blank) == len(outputs) and not has_inner_evidence:
         return "the original's outputs are all zero, empty or NaN on these inputs; pass --inputs"
-    if len(blank) + len(stuck) == len(outputs):
+    if len(blank) + len(stuck) == len(outputs) and not has_inner_evidence:
         return "the original's outputs are the same for every input that was tried; pass --inputs"
     if blank:
         trial.notes.append(f"Inconclusive, being all zero, empty or NaN: {', '.join(blank)}.")
