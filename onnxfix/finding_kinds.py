@@ -20,6 +20,7 @@ class FindingKind(enum.StrEnum):
     FOLDED_BATCH = "folded-batch", "A constant folds the items of a batch into another axis."
     TENSOR_VOLUME = "tensor-volume", "At the given sizes, a tensor has 2^31 elements or more."
     CONSTANT_INPUT = "constant-input", "An input should be a constant: see --bind."
+    ENGINE_FAULT = "engine-fault", "A build or an engine fails unforeseen, and its cure if any."
     MIXED_PRECISION = "mixed-precision", "What --precision did, or that it found no plan.", False
     EDGE_SIZE = "edge-size", "The result differs at one size outside the profile.", False
     BAD_INPUT = "bad-input", "In SARIF and GitHub output, a model that cannot be read.", False

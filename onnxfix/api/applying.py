@@ -21,6 +21,7 @@ from onnxfix.graph.io.publish import Sources, publish, sources_of
 from onnxfix.graph.io.save import MAX_INLINE_BYTES, large_bytes
 from onnxfix.graph.io.stamp import recorded_renames
 from onnxfix.graph.proto.serialize import to_proto
+from onnxfix.healing.record import known_cures
 from onnxfix.progress import announce
 from onnxfix.results import Result
 from onnxfix.rewrite.runner import Outcome
@@ -40,7 +41,8 @@ def apply(
     """Fix a model and prove the result.
 
     It is written to `output`, or over `model` with `in_place`; with neither it is returned in
-    `Result.proto`. A model that fails the comparison is neither written nor returned.
+    `Result.proto`. A model that fails the comparison is neither written nor returned, unless
+    only its engine is wrong, the original's is no better, and `keep_unverified` asks for it.
     """
     settings = make_settings(options)
     if in_place and (output is not None or isinstance(model, onnx.ModelProto)):
@@ -59,13 +61,18 @@ def apply(
         loaded = load(path)
         _prepare(destination, loaded)
         earlier_renames = len(recorded_renames(loaded))
-        if (fixed := fix(path, loaded, settings, choice, result)) is None:
+        known = known_cures(settings, None if in_place else destination, target.name)
+        if (fixed := fix(path, loaded, settings, choice, known, result)) is None:
             return replace(result, exit_code=1)
         outcome = fixed.outcome
         result.changes, result.findings = changes_in(outcome), outcome.findings
         result.renamed_outputs = recorded_renames(outcome.model)[earlier_renames:]
         failure = result.verification.failure
-        if failure is None or failure.level == "build":
+        if (
+            failure is None
+            or failure.level == "build"
+            or (fixed.may_be_kept and settings.keep_unverified)
+        ):
             announce("writing")
             _deliver(outcome, path, sources, destination, in_place, result)
     unfinished = has_errors(result.findings) or bool(result.undone)

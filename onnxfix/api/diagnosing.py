@@ -13,7 +13,7 @@ from onnxfix.api.own_command import SHAPE_OPTIONS, onnxfix_command
 from onnxfix.api.quiet import quietly
 from onnxfix.api.shell import operand
 from onnxfix.api.sources import ModelSource, on_disk, source_name
-from onnxfix.diagnosis.conclusion import Conclusion, Culprit
+from onnxfix.diagnosis.conclusion import Conclusion, Culprit, Cure
 from onnxfix.diagnosis.models.comparison import on_same_inputs
 from onnxfix.diagnosis.procedure import diagnose_model, diagnose_pair
 from onnxfix.diagnosis.repro import companions, write_repro
@@ -23,6 +23,7 @@ from onnxfix.files import prepare_destination
 from onnxfix.formats import MODEL_SUFFIXES
 from onnxfix.graph.io.load import load
 from onnxfix.graph.io.publish import Sources, sources_of
+from onnxfix.progress import announce, narrating
 from onnxfix.results import Result
 from onnxfix.results.diagnosis import Diagnosis, Repro
 from onnxfix.runtime.model_file import ModelFile
@@ -37,6 +38,7 @@ from onnxfix.version import __version__
 
 
 @quietly()
+@narrating()
 def diagnose(
     model: ModelSource,
     against: ModelSource | None = None,
@@ -72,7 +74,8 @@ def diagnose(
         if (culprit := answer.culprit) is not None:
             holder = names[0] if culprit.part.sampled.file.path == path else names[-1]
             result.first_divergence = replace(culprit.divergence, model=holder)
-            result.next_command, result.next_note = _cure(runtime, culprit, holder)
+            if not _was_run(culprit.cure, runtime, destination):
+                result.next_command, result.next_note = _cure(runtime, culprit, holder)
             written = _reproduce(runtime, answer, destination, sources) if destination else None
         elif destination is not None:
             answer.notes.append("There is no fault to reproduce, so nothing was written.")
@@ -116,6 +119,7 @@ def _examine(runtime: Runtime, path: Path, against: Path | None) -> Conclusion:
 def _reproduce(runtime: Runtime, answer: Conclusion, path: Path, sources: Sources) -> Repro:
     """Writes the files, and diagnoses them as the printed command would."""
     assert answer.culprit is not None
+    announce(f"writing {path}, and diagnosing it")
     inputs, other = companions(path)
     between_models = answer.method == "models"
     no_shapes: dict[str, Any] = {option: {} for option in SHAPE_OPTIONS}
@@ -156,6 +160,16 @@ def _versions(runtime: Runtime, uses_tensorrt: bool) -> str:
     if uses_tensorrt and (found := runtime.tensorrt.installation).version:
         parts += [str(found), found.gpu or "no GPU"]
     return ", ".join(parts)
+
+
+def _was_run(cure: Cure | None, runtime: Runtime, repro: Path | None) -> bool:
+    """Whether the command would only repeat this run."""
+    if cure is None or cure.verb != "diagnose":
+        return False
+    flag, value = cure.flags
+    if flag == "--repro":
+        return repro is not None
+    return float(value) <= (runtime.settings.tolerance or 0)
 
 
 def _cure(runtime: Runtime, culprit: Culprit, model: str) -> tuple[str | None, str | None]:

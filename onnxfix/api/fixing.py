@@ -7,12 +7,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxfix.api.healing import apply_known, heal_if_needed, way_out
 from onnxfix.api.mixed_precision import convert_and_verify, convert_unverified
 from onnxfix.api.reshaping import Reshaping
 from onnxfix.api.rewriting import check_names, invalid_onnx, make_rewriter, unasked_repairs
 from onnxfix.errors import InputError
 from onnxfix.graph.io.load import load
 from onnxfix.graph.io.stamp import record_rules
+from onnxfix.healing.record import KnownCures
 from onnxfix.progress import announce
 from onnxfix.results import Result
 from onnxfix.results.precision import PrecisionReport
@@ -37,10 +39,17 @@ class Fixed:
     plan: BuildPlan
     examples: list[str]
     """The dimensions whose sizes in the plan are only an example."""
+    may_be_kept: bool = False
+    """Only its engine is wrong, and the original's is no better."""
 
 
 def fix(
-    path: Path, model: ir.Model, settings: Settings, choice: TargetChoice, result: Result
+    path: Path,
+    model: ir.Model,
+    settings: Settings,
+    choice: TargetChoice,
+    known: KnownCures,
+    result: Result,
 ) -> Fixed | None:
     """None if the inputs cannot be changed as asked, and then the result's findings say why."""
     check_names(model, settings)
@@ -51,10 +60,12 @@ def fix(
         result.findings, result.undone = reshaping.outcome.findings, reshaping.undone
         return None
     if settings.verify == "none":
-        fixed = _fix_unverified(reshaping, choice, result)
+        fixed = _fix_unverified(reshaping, choice, known, result)
     else:
         with open_runtime(settings, choice.target) as runtime:
-            fixed = _fix_verified(runtime, ModelFile(path, model), reshaping, choice, result)
+            if not settings.select and not settings.ignore:  # which may be to see if a limit holds
+                runtime.tensorrt.spares = choice.target
+            fixed = _fix_verified(runtime, ModelFile(path, model), reshaping, choice, known, result)
     outcome = fixed.outcome
     reported = {rewrite.rule for rewrite in outcome.rewrites}
     outcome.rewrites[:0] = [repair for repair in repairs if repair.rule not in reported]
@@ -73,13 +84,17 @@ def _sample_shapes(settings: Settings, model: ir.Model) -> list[Shapes]:
     return []
 
 
-def _fix_unverified(reshaping: Reshaping, choice: TargetChoice, result: Result) -> Fixed:
+def _fix_unverified(
+    reshaping: Reshaping, choice: TargetChoice, known: KnownCures, result: Result
+) -> Fixed:
     settings = reshaping.settings
     profile, sizes = unverified_profile(reshaping.outcome.model, settings)
     examples, rewriter = sizes.examples(), make_rewriter(reshaping)
     announce("rewriting")
     outcome = rewriter.run()
     outcome, result.precision = convert_unverified(outcome, reshaping, settings, choice.target)
+    if known.cures:
+        outcome = apply_known(outcome, known, rewriter, choice.target, settings) or outcome
     reshaping.join(outcome)
     result.undone = [*reshaping.undone, *rewriter.undone]
     return Fixed(outcome, plan_build(outcome.model, profile, choice.libraries), examples)
@@ -90,6 +105,7 @@ def _fix_verified(
     original: ModelFile,
     reshaping: Reshaping,
     choice: TargetChoice,
+    known: KnownCures,
     result: Result,
 ) -> Fixed:
     with ExitStack() as stack:
@@ -101,21 +117,22 @@ def _fix_verified(
             Verifier(runtime, original, reshaped=reshaped),
             make_rewriter(reshaping),
         )
-        outcome, verdict, result.precision = _fix_and_verify(rewriter, verifier)
+        outcome, verdict, result.precision = _fix_and_verify(rewriter, verifier, known)
         is_wrong = verdict.failed == "equivalence" and reshaping.unasked
         if is_wrong and reshaped and (reason := verifier.judge("equivalence")(reshaped.model)):
             return _fix_verified(
-                runtime, original, reshaping.without_unasked(reason), choice, result
+                runtime, original, reshaping.without_unasked(reason), choice, known, result
             )
+        profile, tf32 = verifier.profile, verifier.allows_tf32
+        verdict, may_be_kept = way_out(verdict, verifier)
     reshaping.join(outcome)
     result.verification, result.undone = verdict.verification, [*reshaping.undone, *rewriter.undone]
-    profile, tf32 = verifier.profile, verifier.allows_tf32
     plan = verdict.plan or plan_build(outcome.model, profile, choice.libraries, tf32)
-    return Fixed(outcome, plan, verifier.baseline.sizes.examples())
+    return Fixed(outcome, plan, verifier.baseline.sizes.examples(), may_be_kept)
 
 
 def _fix_and_verify(
-    rewriter: Rewriter, verifier: Verifier
+    rewriter: Rewriter, verifier: Verifier, known: KnownCures
 ) -> tuple[Outcome, Verdict, PrecisionReport | None]:
     if verifier.settings.verify_each:
         verifier.tolerates = partial(_is_tolerable, rewriter.run())
@@ -124,9 +141,37 @@ def _fix_and_verify(
         announce("rewriting")
         outcome = rewriter.run()
         verifier.tolerates = partial(_is_tolerable, outcome)
-        converted, verdict, report = convert_and_verify(outcome, verifier)
-        if not _undo_culprit(rewriter, outcome, verifier, verdict, converted is not outcome):
+        if (attempt := _convert_and_cure(outcome, rewriter, verifier, known)) is None:
+            known = KnownCures()
+            continue
+        converted, verdict, report = attempt
+        if _undo_culprit(rewriter, outcome, verifier, verdict, report is not None):
+            continue
+        converted, verdict = heal_if_needed(converted, verdict, verifier, rewriter)
+        # The original's engine may be right where a rewrite that changes no arithmetic upsets it.
+        is_last_resort = verdict.failed == "run" and report is None and outcome.rewrites
+        if not (
+            is_last_resort and _undo_culprit(rewriter, outcome, verifier, verdict, False, True)
+        ):
             return converted, verdict, report
+
+
+def _convert_and_cure(
+    outcome: Outcome, rewriter: Rewriter, verifier: Verifier, known: KnownCures
+) -> tuple[Outcome, Verdict, PrecisionReport | None] | None:
+    """None if cures that were only recorded do not work. No engine is built without them."""
+    if not known.cures:
+        return convert_and_verify(outcome, verifier)
+    with verifier.without_engines():
+        converted, verdict, report = convert_and_verify(outcome, verifier)
+    if verdict.failed is not None:
+        return converted, verdict, report
+    healed = apply_known(converted, known, rewriter, verifier.runtime.target, verifier.settings)
+    if healed is None:
+        return None
+    with verifier.runtime.staged(healed.model) as candidate:
+        verdict = verifier.verify(candidate, exact=False)
+    return None if verdict.failed and known.is_recorded else (healed, verdict, report)
 
 
 def _is_tolerable(outcome: Outcome, mismatch: Mismatch) -> bool:
@@ -144,7 +189,12 @@ def _custom_rules(outcome: Outcome) -> list[str]:
 
 
 def _undo_culprit(
-    rewriter: Rewriter, outcome: Outcome, verifier: Verifier, verdict: Verdict, converted: bool
+    rewriter: Rewriter,
+    outcome: Outcome,
+    verifier: Verifier,
+    verdict: Verdict,
+    converted: bool,
+    blames_any: bool = False,
 ) -> bool:
     failure = verdict.verification.failure
     if verdict.failed is None or failure is None:
@@ -153,6 +203,10 @@ def _undo_culprit(
     if converted and (verdict.failed == "precision" or judge(outcome.model) is None):
         return False  # the fault came with the conversion, after the rewrites
     # An original that fails too gives bisection no start, but the user's rules can still be tried.
-    if rewriter.bisect(outcome.rewrites, judge, failure.detail, verdict.failed != "build"):
-        return True
+    on_results = verdict.failed != "build" and not blames_any
+    if rewriter.may_be_to_blame(outcome.rewrites, on_results):
+        theirs = verifier.original_failure if verdict.failed in ("build", "run") else None
+        has_start = theirs is None or (theirs.level, verdict.failed) == ("run", "build")
+        if has_start and rewriter.bisect(outcome.rewrites, judge, failure.detail, on_results):
+            return True
     return rewriter.undo_any_of(_custom_rules(outcome), judge, failure.detail)

@@ -5,18 +5,16 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import onnxfix
-from onnxfix import progress
+from onnxfix.cli.progress import showing_progress
 from onnxfix.cli.signals import unwind
 from onnxfix.config import options_for
 from onnxfix.errors import InputError, first_line
 from onnxfix.formats import MODEL_SUFFIXES, foreign_format
-from onnxfix.report.terminal import line, make_console
 from onnxfix.results import Result
 
 
@@ -83,7 +81,7 @@ def run_jobs(jobs: Sequence[Job], parallel: int) -> Iterator[Result]:
         yield from _in_parallel(jobs, min(parallel, len(jobs)))
         return
     for job in jobs:
-        with _showing_progress(job.model):
+        with showing_progress(job.model):
             result = run_job(job)
         yield result
 
@@ -151,21 +149,9 @@ def _run_until_terminated(job: Job) -> Result:
     """SIGTERM unwinds the job, which removes its temporary files, and then ends the process."""
     try:
         signal.signal(signal.SIGTERM, unwind)
-        return run_job(job)
+        with showing_progress(job.model, has_spinner=False):
+            return run_job(job)
     except KeyboardInterrupt:
         os._exit(1)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-@contextmanager
-def _showing_progress(model: Path) -> Iterator[None]:
-    console = make_console(stderr=True)
-    if not console.is_terminal:
-        yield
-        return
-    with (
-        console.status(line(model.name)) as status,
-        progress.listening(lambda step: status.update(line(f"{model.name}: {step}"))),
-    ):
-        yield

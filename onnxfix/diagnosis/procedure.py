@@ -9,6 +9,7 @@ from onnxfix.diagnosis.precision.simulation import simulate_precision
 from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.errors import InputError
 from onnxfix.graph import label, operator, walk
+from onnxfix.progress import announce
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.targets.limit import violations
 from onnxfix.verification.original.baseline import Baseline
@@ -21,6 +22,8 @@ def diagnose_model(sampled: SampledModel, baseline: Baseline) -> Conclusion:
         _require_reference(baseline)
         return simulate_precision(sampled)
     found = sampled.runtime.tensorrt.installation
+    if found.cannot_build is None:
+        announce(f"comparing the shapes that {found} parses with onnxruntime's")
     if found.cannot_build is None and (culprit := misshapen(sampled)):
         return Conclusion(
             "build", f"compared the shapes that {found} parses with onnxruntime's", culprit

@@ -16,7 +16,7 @@ from onnxfix.targets.limit import violations
 
 _RENAMING = ("name-nodes", "name-outputs")
 _RULES_NAMED = 4
-_REPORT = "`--repro FILE` writes a small model for a bug report to NVIDIA."
+_REPORT = "If nothing cures it, report it to NVIDIA with a small model (--repro)."
 
 
 def remedy(sampled: SampledModel, nodes: Collection[ir.Node]) -> tuple[str, Cure]:
@@ -39,7 +39,6 @@ def remedy(sampled: SampledModel, nodes: Collection[ir.Node]) -> tuple[str, Cure
         return f"`onnxfix apply` rewrites it ({rules}).", Cure("apply", flags)
     known = next((limit for node in nodes for limit in violations(node, target)), None)
     operators = ", ".join(dict.fromkeys(map(operator, nodes))) or "ONNX"
-    advice = (
-        known.advice if known else f"No rule rewrites this use of {operators}; --rule adds one."
-    )
+    unknown = f"No rule rewrites this use of {operators}; `apply` tries general cures."
+    advice = known.advice if known else unknown
     return f"{advice} {_REPORT}", Cure("diagnose", ("--repro", "repro.onnx"))

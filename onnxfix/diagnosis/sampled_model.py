@@ -7,18 +7,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.diagnosis.pieces import boundary, cut, expose
+from onnxfix.diagnosis.pieces import boundary, computed, cut, expose
 from onnxfix.graph import Array, constant, dims, runtime_inputs
 from onnxfix.graph.io.load import load
 from onnxfix.runtime.inputs.profile import Profile, profile_of_samples
 from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
-from onnxfix.runtime.simulation.rounding import widen
+from onnxfix.runtime.simulation.rounding import bare_node, widen
+from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.runtime.worker import WorkerError
 from onnxfix.verification.compare import tolerance_for
 from onnxfix.verification.original.baseline import Baseline
+
+_SHAPE = "onnxfix/shape/"
 
 Edit = Callable[[ir.Model], object]
 
@@ -29,6 +32,7 @@ class SampledModel:
     file: ModelFile
     samples: list[Tensors]
     profile: Profile
+    tf32: bool = True
 
     @classmethod
     def of(cls, baseline: Baseline, file: ModelFile | None = None) -> "SampledModel":
@@ -51,10 +55,35 @@ class SampledModel:
     def sample(self, number: int) -> "SampledModel":
         return replace(self, samples=[self.samples[number]])
 
-    def build(self, model: ir.Model | None = None, tf32: bool = True) -> None:
+    def build(
+        self, model: ir.Model | None = None, meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
         """An engine for these samples, of this model or of a changed copy."""
         model = model or self.file.model
-        self.runtime.build(model, plan_build(model, self.profile, tf32=tf32))
+        plan = plan_build(model, self.profile, tf32=self.tf32)
+        self.runtime.build(model, plan, meanwhile=meanwhile)
+
+    def milliseconds(self) -> float | None:
+        """What the engine that was built last takes."""
+        with suppress(EngineFailure):
+            return self.runtime.tensorrt.milliseconds(self.samples[-1])
+        return None
+
+    def shapes(self, names: Collection[str]) -> dict[str, list[int]]:
+        """On the first sample. ONNX's inference makes some of the mistakes that TensorRT does."""
+
+        def measure(model: ir.Model) -> None:
+            widen(model)
+            values = computed(model.graph)
+            for name in (name for name in names if name in values):
+                model.graph.append(node := bare_node(model, "Shape", values[name]))
+                node.outputs[0].name = _SHAPE + name
+
+        try:
+            (found,) = self.sample(0).on_cpu([_SHAPE + name for name in names], measure)
+        except WorkerError:
+            return {}
+        return {name: found[_SHAPE + name].tolist() for name in names if _SHAPE + name in found}
 
     def on_cpu(self, names: Iterable[str], edit: Edit = widen) -> list[Tensors]:
         """The named tensors for each sample. The default edit computes everything in FP32."""
@@ -79,7 +108,7 @@ class SampledModel:
         samples: list[Tensors] = [{n: s[n].astype(types[n]) for n in types} for s in values]
         with self.runtime.staged(model) as staged:
             file = ModelFile(staged.path, load(staged.path))
-            yield SampledModel(self.runtime, file, samples, profile_of_samples(samples))
+            yield replace(self, file=file, samples=samples, profile=profile_of_samples(samples))
 
     def _values(self, values: list[ir.Value]) -> list[Tensors]:
         """Real where the CPU can compute them, and otherwise made up."""

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxfix.diagnosis.pieces import computed
 from onnxfix.diagnosis.sampled_model import Edit, SampledModel
 from onnxfix.graph import Array, dims
+from onnxfix.progress import announce
 from onnxfix.runtime.simulation.rounding import widen
 from onnxfix.verification.compare import EFFECTIVELY_INFINITE
 
 _BYTES_PER_RUN = 1 << 29
 _GUESSED_SIZE = 64
+_FEW = 8
 # Primes, so that no stride of a tensor lines up with them.
 _BUCKETS, _ROWS = 251, 263
 
@@ -46,9 +47,10 @@ def distances(sketch: Array, others: Array) -> Array:
 
 def survey(sampled: SampledModel, edit: Edit = widen) -> Survey:
     """Summarises the inputs and the computed tensors. There must be just one sample."""
+    announce(f"measuring every tensor{'' if edit is widen else ' in simulation'}")
     (feeds,) = sampled.samples
     found = {name: summarise(array) for name, array in feeds.items()}
-    for names in _batches(computed(sampled.graph)):
+    for names in _batches(sampled):
         (tensors,) = sampled.on_cpu(names, edit)
         found |= {name: summarise(tensors[name]) for name in names if name in tensors}
     return found
@@ -86,12 +88,16 @@ def _signs() -> Array:
     return np.random.default_rng(0).choice([-1.0, 1.0], _BUCKETS * _ROWS)
 
 
-def _batches(values: dict[str, ir.Value]) -> Iterator[list[str]]:
+def _batches(sampled: SampledModel) -> Iterator[list[str]]:
+    values = computed(sampled.graph)
+    dynamic = [name for name, value in values.items() if None in (dims(value) or (None,))]
+    shapes = sampled.shapes(dynamic) if len(dynamic) > _FEW else {}
     batch: list[str] = []
     size = 0
     for name, value in values.items():
         batch.append(name)
-        size += 4 * math.prod(n or _GUESSED_SIZE for n in dims(value) or (None,) * 3)
+        guess = [n or _GUESSED_SIZE for n in dims(value) or (None,) * 3]
+        size += 4 * math.prod(shapes.get(name, guess))
         if size > _BYTES_PER_RUN:
             yield batch
             batch, size = [], 0

@@ -6,6 +6,7 @@ from itertools import groupby
 from rich.console import Console
 from rich.text import Text
 
+from onnxfix.finding_kinds import FindingKind
 from onnxfix.report.diagnosis import (
     binding_table,
     diagnosis_rows,
@@ -77,7 +78,8 @@ def verdict(result: Result) -> str:
         cause = "the comparison failed" if failure else "the inputs cannot be changed as asked"
         return f"Nothing was written, because {cause}."
     if failure is not None:
-        return f"Wrote {result.output}, but it does not build."
+        fault = "it does not build" if failure.level == "build" else "its engine is NOT right"
+        return f"Wrote {result.output}, but {fault}."
     if not result.changes and result.output == result.model:
         return f"Left unchanged. {proof}."
     return f"Wrote {result.output}{'' if result.changes else ' unchanged'}. {proof}."
@@ -141,7 +143,8 @@ def _grouped(findings: Sequence[Finding], label: str, style: str) -> Iterator[Te
         yield line(
             (f"  {label:9}", style), (rule, "bold"), f"{unsafe}: {first.message}{where}{more}"
         )
-        for other in others if unsafe else ():  # each is a change that callers must know of
+        # Callers must know of each unsafe change, and each cure is of another fault.
+        for other in others if unsafe or rule == FindingKind.ENGINE_FAULT else ():
             yield line(f"           {other.message}")
 
 

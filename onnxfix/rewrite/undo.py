@@ -28,6 +28,10 @@ class Rewriter:
     def undone(self) -> list[Undone]:
         return list(self._undone.values())
 
+    @property
+    def banned(self) -> list[Rewrite]:
+        return list(self._undone)
+
     def run(self, limit: int | None = None) -> Outcome:
         """Apply every rewrite that has not been undone, or the first `limit` of them."""
         while True:
@@ -35,6 +39,10 @@ class Rewriter:
                 return run_rules(self._fresh_context(), self._rules, self._undone, limit)
             except RuleFailed as failure:
                 self._undo(failure.rewrite, failure.reason)
+
+    def may_be_to_blame(self, rewrites: Sequence[Rewrite], on_results: bool) -> bool:
+        innocent = {rule.name for rule in self._rules if on_results and not rule.changes_arithmetic}
+        return any(rewrite.rule not in innocent for rewrite in rewrites)
 
     def bisect(
         self, rewrites: Sequence[Rewrite], judge: Judge, reason: str, on_results: bool = True
@@ -44,8 +52,7 @@ class Rewriter:
         Returns False if no rewrite is to blame: `judge` objects to the untouched model too, or it
         judges results and starts to object at a rewrite that changes no arithmetic.
         """
-        innocent = {rule.name for rule in self._rules if on_results and not rule.changes_arithmetic}
-        if all(r.rule in innocent for r in rewrites) or judge(self.run(0).model) is not None:
+        if not self.may_be_to_blame(rewrites, on_results) or judge(self.run(0).model) is not None:
             return False
         good, bad = 0, len(rewrites)
         while bad - good > 1:
@@ -55,7 +62,7 @@ class Rewriter:
                 good = middle
             else:
                 bad, reason = middle, objection
-        if rewrites[bad - 1].rule in innocent:
+        if not self.may_be_to_blame(rewrites[bad - 1 : bad], on_results):
             return False
         self._undo(rewrites[bad - 1], reason)
         return True

@@ -1,6 +1,6 @@
 """Everything that runs a model. Verification, precision and diagnosis share one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -46,11 +46,18 @@ class Runtime:
         with self.staged(model) as file:
             self.tensorrt.parse(file)
 
-    def build(self, model: ir.Model, plan: BuildPlan, detailed: bool = False) -> None:
+    def build(
+        self,
+        model: ir.Model,
+        plan: BuildPlan,
+        detailed: bool = False,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.tensorrt.check_time()
         self.builds += 1
         announce(f"building engine {self.builds} with {self.tensorrt.installation}")
         with self.staged(model) as file:
-            self.tensorrt.build(file, plan, detailed)
+            self.tensorrt.build(file, plan, detailed, meanwhile)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from onnxfix.errors import InputError
 from onnxfix.runtime.workers import channel
 
 _WORKERS = Path(__file__).parent / "workers"
+NO_ANSWER = "gave no answer"
 
 
 class WorkerError(Exception):
@@ -69,9 +70,7 @@ class Worker:
             reply = self._replies.get(timeout=min(timeout, threading.TIMEOUT_MAX))
         except queue.Empty:
             self.stop()
-            raise WorkerDied(
-                f"gave no answer in {timeout:g} s (--timeout sets the limit)"
-            ) from None
+            raise WorkerDied(f"{NO_ANSWER} in {timeout:g} s (--timeout sets the limit)") from None
         if reply is None:
             cause = self._cause_of_death()
             self.stop()

@@ -149,6 +149,7 @@ class EngineLevels:
         announce(f"building an engine with {found}")
         build = self.tensorrt.finish_build(self._builder)
         trial.plan, failure = build.plan, build.failure
+        trial.failure = failure
         if failure is None:
             return _Attempt(step(status="passed", detail=f"{found} builds an engine"))
         if found.cannot_run and failure.needs_gpu:
@@ -182,6 +183,7 @@ class EngineLevels:
         try:
             outputs = [trial.as_original(self.tensorrt.run(feeds)) for feeds in baseline.samples]
         except EngineFailure as failure:
+            trial.failure = failure
             return step(status="failed", detail=str(failure)), set()
         if baseline.is_random:
             return step(status="inconclusive", detail="the model's outputs are random"), set()

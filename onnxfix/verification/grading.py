@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from onnxfix.results import Level, Step
 from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import BuildPlan
 from onnxfix.verification.audit import RuinedTensor
 from onnxfix.verification.compare import (
@@ -46,6 +47,8 @@ class Trial:
     """What the simulation found inside the model."""
     precision: Step | None = None
     plan: BuildPlan | None = None
+    failure: EngineFailure | None = None
+    """How the last build, or its engine, failed."""
     varied: int = 0
     """How many variations the last comparison on the CPU ran."""
     tolerated: list[Mismatch] = field(default_factory=list)

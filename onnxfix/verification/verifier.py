@@ -1,6 +1,7 @@
 """Judges candidates against one original, at each level of verification."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal
@@ -16,6 +17,7 @@ from onnxfix.runtime.inputs.profile import Profile
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.simulation.rounding import may_use_tf32
+from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import BuildPlan
 from onnxfix.verification.audit import Audit, RuinedTensor
 from onnxfix.verification.compare import EXACT, Difference
@@ -36,6 +38,7 @@ class Verdict:
     plan: BuildPlan | None = None
     """How the engine was built, if one was tried."""
     tolerated: tuple[Mismatch, ...] = ()
+    engine_failure: EngineFailure | None = None
 
 
 class Verifier:
@@ -120,8 +123,35 @@ class Verifier:
         if failure is not None:
             failed = check if failure.level == "reference" else failure.level
         return Verdict(
-            verification, failed, (*trial.ruined_tensors,), trial.plan, (*trial.tolerated,)
+            verification,
+            failed,
+            (*trial.ruined_tensors,),
+            trial.plan,
+            (*trial.tolerated,),
+            trial.failure,
         )
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether the installed TensorRT is another than the target."""
+        return self._engines.stands_in
+
+    @cached_property
+    def original_failure(self) -> Step | None:
+        """How the original fails to build, or its engine to match, if it does."""
+        announce("trying the original's engine")
+        with self.runtime.staged(self.subject.model) as file:
+            trial, runs = self._trial(file), "run" in self.levels
+            self._engines.start(trial, runs, self.allows_tf32)
+            return Verification(steps=(*self._engines.finish(trial, runs),)).failure
+
+    @contextmanager
+    def without_engines(self) -> Iterator[None]:
+        levels, self.levels = self.levels, LEVELS[:1]
+        try:
+            yield
+        finally:
+            self.levels = levels
 
     def judge(self, check: Check) -> Callable[[ir.Model], str | None]:
         """One check alone, for bisection."""

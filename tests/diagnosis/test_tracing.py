@@ -60,7 +60,7 @@ class FaultyTensorRT(TensorRT):
         self.installation = replace(self.installation, cannot_run=None, gpu="a CPU")
         self.damage, self.order = damage, order
 
-    def build(self, file, plan, detailed=False):
+    def build(self, file, plan, detailed=False, meanwhile=None):
         self.built = self.damage(to_proto(file.model))
 
     def run(self, feeds):

@@ -1,6 +1,7 @@
 """Shrinks a model that TensorRT cannot build or run to the fewest nodes that fail alike."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import onnx_ir as ir
 
@@ -9,7 +10,9 @@ from onnxfix.diagnosis.pieces import reads
 from onnxfix.diagnosis.remedies import remedy
 from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.graph import label, operator, with_inner
+from onnxfix.progress import announce
 from onnxfix.results.diagnosis import Cause, Divergence
+from onnxfix.runtime.tensorrt.client import OutOfTime
 from onnxfix.runtime.tensorrt.failures import EngineFailure, Phase
 
 # After the two bisections, each further build can only take out a few nodes.
@@ -34,26 +37,45 @@ def failure_of(sampled: SampledModel, run: bool) -> EngineFailure | None:
     return None
 
 
-def diagnose_failure(sampled: SampledModel, failure: EngineFailure) -> Culprit:
+def failing_nodes(
+    sampled: SampledModel, failure: EngineFailure
+) -> tuple[list[ir.Node], EngineFailure]:
+    """The fewest nodes that were seen to fail alike, if any were, and how they did."""
     latest = failure
+    fewest: list[ir.Node] = []
 
     def fails(nodes: list[ir.Node]) -> bool:
-        nonlocal latest
+        nonlocal latest, fewest
         if not nodes:
             return False
         with sampled.piece(dict.fromkeys(nodes)) as piece:
             found = failure_of(piece, run=failure.phase == "engine")
         if found is None or found.kind != failure.kind:
             return False
-        latest = found
+        latest, fewest = found, nodes
+        announce(f"it fails alike on {len(nodes)} node(s)")
         return True
 
     graph = sampled.graph
     nodes = [node for node in graph if node.op_type != "Constant"] or list(graph)
+    with suppress(OutOfTime):
+        if not fails(_refused(sampled, failure)):
+            nodes = shrink(nodes, fails)
+            if not fewest:
+                fails(nodes)
+    return fewest, latest
+
+
+def _refused(sampled: SampledModel, failure: EngineFailure) -> list[ir.Node]:
+    """The node that the parser named, or the one that holds it."""
     refused = label(failure.node) if failure.node and failure.phase == "parser" else ""
-    named = [node for node in nodes if refused in map(label, with_inner(node))][:1]
-    nodes = named if named and fails(named) else shrink(nodes, fails)
-    if latest is failure and not fails(nodes):
+    nodes = (node for node in sampled.graph if node.op_type != "Constant")
+    return [node for node in nodes if refused in map(label, with_inner(node))][:1]
+
+
+def diagnose_failure(sampled: SampledModel, failure: EngineFailure) -> Culprit:
+    (nodes, latest), named = failing_nodes(sampled, failure), _refused(sampled, failure)
+    if not nodes:
         return _beyond_nodes(sampled, failure, named)
     advice, cure = remedy(sampled, nodes)
     shown = ", ".join(f"{operator(node)} {label(node)!r}" for node in nodes[-_NODES_NAMED:])

@@ -2,20 +2,15 @@
 
 from contextlib import suppress
 
-import onnx_ir as ir
-
 from onnxfix.diagnosis.conclusion import Culprit, Cure, Part, divergence
 from onnxfix.diagnosis.pieces import computed, reads
 from onnxfix.diagnosis.remedies import remedy
 from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.results.diagnosis import Divergence
 from onnxfix.runtime.inputs.samples import shapes_of
-from onnxfix.runtime.simulation.rounding import bare_node, widen
 from onnxfix.runtime.tensorrt.failures import EngineFailure
-from onnxfix.runtime.worker import WorkerError
 from onnxfix.sizing.naming import differ_in, shared_axes
 
-_SHAPE = "onnxfix/shape/"
 _SUSPECTS_TRIED = 4
 
 
@@ -57,30 +52,13 @@ def misnamed(sampled: SampledModel) -> Culprit | None:
 
 def _disagreements(sampled: SampledModel) -> dict[str, str]:
     parsed = _parsed_shapes(sampled)
-    real = _real_shapes(sampled, [n for n in computed(sampled.graph) if n in parsed])
+    real = sampled.shapes([n for n in computed(sampled.graph) if n in parsed])
     return {
         name: f"TensorRT gives {name!r} the shape {parsed[name]}, and onnxruntime {shape}"
         for name, shape in real.items()
         if len(shape) != len(parsed[name])
         or any(a not in (-1, b) for a, b in zip(parsed[name], shape, strict=True))
     }
-
-
-def _real_shapes(sampled: SampledModel, names: list[str]) -> dict[str, list[int]]:
-    """From a run, because ONNX's inference makes some of the mistakes that TensorRT does."""
-
-    def measure(model: ir.Model) -> None:
-        widen(model)
-        values = computed(model.graph)
-        for name in (name for name in names if name in values):
-            model.graph.append(node := bare_node(model, "Shape", values[name]))
-            node.outputs[0].name = _SHAPE + name
-
-    try:
-        (found,) = sampled.sample(0).on_cpu([_SHAPE + name for name in names], measure)
-    except WorkerError:
-        return {}
-    return {name: found[_SHAPE + name].tolist() for name in names if _SHAPE + name in found}
 
 
 def _parsed_shapes(sampled: SampledModel) -> dict[str, list[int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import onnx_ir as ir
 
@@ -12,6 +13,7 @@ from onnxfix.graph.io.load import load
 from onnxfix.rewrite import Context
 from onnxfix.rewrite.discovery import select_rules
 from onnxfix.rewrite.runner import run_rules
+from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.simulation.rounding import (
     TF32_BITS,
     has_reduced_precision,
@@ -20,6 +22,8 @@ from onnxfix.runtime.simulation.rounding import (
 )
 from onnxfix.settings import Settings
 from onnxfix.verification.compare import NOISE_FACTOR, Difference, difference, worst
+
+_CLEAR_FALL = 3
 
 
 @dataclass(frozen=True)
@@ -38,13 +42,12 @@ class Measurement:
 
 
 def measure(
-    sampled: SampledModel,
-    probes: Sequence[str] = (),
-    barrier: str | None = None,
-    tf32: bool = True,
+    sampled: SampledModel, probes: Sequence[str] = (), barrier: str | None = None
 ) -> dict[str, Measurement]:
     """Build and run an engine with `probes` as further outputs. They come in its own order."""
-    expected = sampled.on_cpu([*sampled.outputs, *probes])
+    names = [*sampled.outputs, *probes]
+    exact = cache(partial(sampled.on_cpu, names))
+    rounded = cache(partial(sampled.on_cpu, names, _as_an_engine_rounds))
     model = load(sampled.file.path)
     if barrier is not None:
         settings = Settings(select=("barrier",), barrier=(barrier,))
@@ -52,17 +55,24 @@ def measure(
         model = run_rules(context, select_rules(settings)).model
     expose(model, probes)
     for value in model.graph.outputs:
-        if value.type is None and value.name in expected[0]:
-            value.dtype = ir.DataType.from_numpy(expected[0][value.name or ""].dtype)
-    sampled.build(model, tf32)
-    actual = [sampled.runtime.tensorrt.run(feeds) for feeds in sampled.samples]
+        if value.type is None and value.name in exact()[0]:
+            value.dtype = ir.DataType.from_numpy(exact()[0][value.name or ""].dtype)
+    # With probes a fault is being traced, and some tensor is sure to differ.
+    sampled.build(model, meanwhile=lambda: (exact(), probes and rounded()))
+    expected, actual = exact(), [sampled.runtime.tensorrt.run(feeds) for feeds in sampled.samples]
     measured = {}
     for name in (name for name in {**actual[0], **expected[0]} if name in expected[0]):
         want, got = [s[name] for s in expected], [s.get(name) for s in actual]
         gaps = [difference(name, *pair) for pair in zip(want, got, strict=True)]
         differs = any(gap.exceeds(sampled.tolerance) for gap in gaps)
-        measured[name] = Measurement(worst(gaps), want, got, differs)
-    return measured | _against_noise(sampled, measured)
+        tensor = Measurement(worst(gaps), want, got, differs)
+        measured[name] = _against_noise(tensor, rounded()) if differs else tensor
+    return measured
+
+
+def has_gone(before: Measurement, now: Measurement) -> bool:
+    """An error that merely dips under the tolerance has not gone."""
+    return not now.wrong and now.gap.error < before.gap.error / _CLEAR_FALL
 
 
 def _as_an_engine_rounds(model: ir.Model) -> None:
@@ -72,17 +82,8 @@ def _as_an_engine_rounds(model: ir.Model) -> None:
         round_operands(model, TF32_BITS)
 
 
-def _against_noise(
-    sampled: SampledModel, measured: dict[str, Measurement]
-) -> dict[str, Measurement]:
-    differing = {name: tensor for name, tensor in measured.items() if tensor.differs}
-    if not differing:
-        return {}
-    rounded = sampled.on_cpu(differing, _as_an_engine_rounds)
-    graded = {}
-    for name, tensor in differing.items():
-        pairs = zip(tensor.expected, rounded, strict=True)
-        noise = worst(difference(name, want, sample.get(name)) for want, sample in pairs)
-        explained = noise.problem or tensor.gap.error <= NOISE_FACTOR * noise.error
-        graded[name] = replace(tensor, noise=noise.error, wrong=not explained)
-    return graded
+def _against_noise(tensor: Measurement, rounded: Sequence[Tensors]) -> Measurement:
+    name, pairs = tensor.gap.output, zip(tensor.expected, rounded, strict=True)
+    noise = worst(difference(name, want, sample.get(name)) for want, sample in pairs)
+    explained = noise.problem or tensor.gap.error <= NOISE_FACTOR * noise.error
+    return replace(tensor, noise=noise.error, wrong=not explained)

@@ -1,5 +1,6 @@
 """Runs the engine, and decides from its outputs what to look for."""
 
+import math
 from dataclasses import replace
 
 from onnxfix.diagnosis.conclusion import Conclusion, Culprit, Cure, Part, divergence
@@ -23,7 +24,9 @@ def diagnose_engine(sampled: SampledModel) -> Conclusion:
         tracer = Tracer(sampled, outputs)
         answer.culprit, measured = tracer.trace(), tracer.measured
     elif sampled.file.reduced:
-        answer = simulate_precision(sampled)
+        # An engine over the budget is a divergence, though its simulation may be just under it.
+        simulated = min((t.noise / 2 for t in outputs.values() if t.differs), default=math.inf)
+        answer = simulate_precision(sampled, min(simulated, sampled.tolerance))
         answer.notes.append(
             f"On {found.gpu}, {gap}, which is no more than simulation accounts for."
         )
@@ -52,7 +55,7 @@ def _tf32(sampled: SampledModel, outputs: dict[str, Measurement]) -> Culprit:
     tensor = max(outputs.values(), key=lambda item: (item.differs, item.gap.error))
     detail = f"{tensor.gap.description}, and simulated TF32 alone gives {tensor.noise:.2g}"
     cure = Cure("trtexec", tf32=False)
-    if any(other.differs for other in measure(sampled, tf32=False).values()):
+    if any(other.differs for other in measure(replace(sampled, tf32=False)).values()):
         detail += "; it stays with the builder's TF32 flag cleared"
         advice = "This is rounding, not a fault, and this TensorRT keeps it. Allow for it."
         cure = Cure("diagnose", ("--tolerance", f"{2 * tensor.gap.error:.1g}"))

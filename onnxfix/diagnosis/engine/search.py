@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxfix.diagnosis.pieces import computed, reads, upstream
 
-PROBES_PER_BUILD = 4
+PROBES_PER_BUILD = 15
 _T = ir.DataType
 # Making a quantised tensor an output would change how TensorRT computes it.
 _MEASURABLE = (None, _T.FLOAT, _T.FLOAT16, _T.DOUBLE, _T.INT32, _T.INT64, _T.BOOL)

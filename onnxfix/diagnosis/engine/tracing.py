@@ -7,17 +7,17 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxfix.diagnosis.conclusion import JUMP, Culprit, Cure, Part, divergence
-from onnxfix.diagnosis.engine.measurements import Measurement, measure
+from onnxfix.diagnosis.engine.measurements import Measurement, has_gone, measure
 from onnxfix.diagnosis.engine.search import Search
 from onnxfix.diagnosis.pieces import computed, neighbourhood
 from onnxfix.diagnosis.remedies import remedy
 from onnxfix.diagnosis.sampled_model import SampledModel
+from onnxfix.progress import announce
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.verification.compare import difference
 
 _RADII = (1, 3, 8)
 _BARRIERS_TRIED = 3
-_CLEAR_FALL = 3
 
 
 class Tracer:
@@ -29,7 +29,23 @@ class Tracer:
         self._search = Search(sampled.graph, self._wrong(outputs))
         self._search.record(self._right(outputs), ())
 
+    @property
+    def wrong(self) -> Measurement:
+        """The earliest wrong tensor so far."""
+        return self.measured[self._name]
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        return self._search.nodes()
+
     def trace(self) -> Culprit:
+        if (fused := self.locate()) is None:
+            return self._explain(self.nodes)
+        evidence = f"that goes when {fused.name!r} is made an output"
+        return self._fusion(fused, evidence, self._is_cured(barrier=fused.name))
+
+    def locate(self) -> ir.Value | None:
+        """Moves `wrong` to the first wrong tensor, or returns one that cures it as an output."""
         search = self._search
         while probes := search.probes():
             try:
@@ -43,7 +59,8 @@ class Tracer:
             search.give_up_on(name for name in probes if name not in measured)
             search.record(self._right(measured), self._wrong(measured))
             self.measured = measured | self.measured
-        return self._explain(search.nodes())
+            announce(f"the earliest wrong tensor so far: {self.wrong.gap.description}")
+        return None
 
     @property
     def _name(self) -> str:
@@ -91,12 +108,11 @@ class Tracer:
         cure = Cure("diagnose", ("--tolerance", f"{min(2 * gap.error, 1):.1g}"))
         return Culprit(found, Part(self._sampled, list(self._sampled.graph)), cure)
 
-    def _hidden_by(self, probes: list[str]) -> Culprit:
+    def _hidden_by(self, probes: list[str]) -> ir.Value:
         while len(probes) > 1:
             half, rest = probes[: len(probes) // 2], probes[len(probes) // 2 :]
             probes = half if self._is_cured(half) else rest
-        evidence = f"that goes when {probes[0]!r} is made an output"
-        return self._fusion(self._values[probes[0]], evidence, self._is_cured(barrier=probes[0]))
+        return self._values[probes[0]]
 
     def _fusion(self, value: ir.Value, evidence: str, cured: bool) -> Culprit:
         """The engine with the barrier must be the last that was built."""
@@ -110,11 +126,11 @@ class Tracer:
         return Culprit(found, Part(self._sampled, self._grown([node])), cure)
 
     def _cost(self) -> str:
-        engine, feeds = self._sampled.runtime.tensorrt, self._sampled.samples[-1]
+        after = self._sampled.milliseconds()
         with suppress(EngineFailure):
-            after = engine.milliseconds(feeds)
             self._measure()
-            return f": the engine takes {after:.3g} ms in place of {engine.milliseconds(feeds):.3g}"
+            if after and (before := self._sampled.milliseconds()):
+                return f": the engine takes {after:.3g} ms in place of {before:.3g}"
         return ""
 
     def _is_cured(self, probes: Sequence[str] = (), barrier: str | None = None) -> bool:
@@ -124,9 +140,7 @@ class Tracer:
             return False
 
     def _is_gone(self, measured: dict[str, Measurement]) -> bool:
-        """An error that merely dips under the tolerance has not gone."""
-        now, before = measured[self._name], self.measured[self._name]
-        return not now.wrong and now.gap.error < before.gap.error / _CLEAR_FALL
+        return has_gone(self.wrong, measured[self._name])
 
     def _shows_fault(self, nodes: list[ir.Node]) -> bool:
         with suppress(EngineFailure), self._sampled.piece(set(nodes)) as piece:

@@ -68,13 +68,13 @@ class _Simulation:
 
 
 def simulate_precision(sampled: SampledModel, tolerance: float | None = None) -> Conclusion:
-    """TF32 alone counts as a divergence only against a tolerance that was given."""
+    """By default TF32 alone is held to the same budget as reduced precision."""
     announce("simulating the precision")
     settings = sampled.runtime.settings
     conversion = None if sampled.file.reduced else settings.precision
     simulation = _Simulation(sampled, conversion)
     reduced = sampled.file.reduced or conversion is not None
-    tolerance = settings.budget if reduced else tolerance or settings.tolerance
+    tolerance = tolerance or settings.budget
     what = "the model's own reduced precision" if reduced else "TF32, which TensorRT uses for FP32,"
     what = f"a plain {conversion.upper()} conversion" if conversion else what
     answer = Conclusion("simulation", f"simulated {what} on the CPU, not on a GPU")
@@ -89,10 +89,11 @@ def simulate_precision(sampled: SampledModel, tolerance: float | None = None) ->
     causes = RoundingCauses(sampled, exact, errors, conversion, reduced)
     if ruined is not None:
         answer.culprit = causes.of_tensor(ruined)
-    elif tolerance is not None and gap.exceeds(tolerance):
+    elif gap.exceeds(tolerance):
         answer.culprit = causes.behind(gap, tolerance)
+    within = f", which is within {tolerance:g}" * (not gap.exceeds(tolerance))
     answer.notes.append(
-        f"In simulation, {gap}." if gap.error else "No output changes in simulation."
+        f"In simulation, {gap}{within}." if gap.error else "No output changes in simulation."
     )
     overflow = next((t for t in ruined_tensors if t.harm == Harm.OVERFLOW), None)
     if ruined is not None and overflow is not None and ruined.harm != Harm.OVERFLOW:

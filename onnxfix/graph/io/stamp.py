@@ -117,6 +117,19 @@ def record_precision(model: ir.Model, precision: str) -> None:
     _update(model, precision=precision)
 
 
+def recorded_cures(model: ir.Model, target: str, precision: str | None) -> list[str]:
+    """Those that were found for this target and precision, each as RULE:TENSOR."""
+    record = _read(model).get("cures")
+    if not isinstance(record, dict) or not isinstance(cures := record.get("applied"), list):
+        return []
+    is_same = (record.get("target"), record.get("precision")) == (target, precision)
+    return list(map(str, cures)) if is_same else []
+
+
+def record_cures(model: ir.Model, cures: Iterable[str], target: str, precision: str | None) -> None:
+    _update(model, cures={"target": target, "precision": precision, "applied": list(cures)})
+
+
 def _read(model: ir.Model) -> dict[str, Any]:
     try:
         record = json.loads(model.metadata_props.get(KEY, "{}"))

@@ -1,6 +1,8 @@
 """The installed TensorRT, driven through its worker process."""
 
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +16,7 @@ from onnxfix.runtime.tensorrt.failures import (
     EngineFailure,
     Phase,
     builder_failure,
+    known_failure,
     refusal_in,
     worker_failure,
 )
@@ -25,6 +28,12 @@ from onnxfix.targets import Target
 
 WORKER = "tensorrt_worker.py"
 PROBE_SECONDS = 120
+# A build that hangs may take only this share of a search's time.
+_SHARE_OF_ONE_BUILD = 1 / 10
+
+
+class OutOfTime(Exception):
+    """A search has used the time that it was given."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +49,31 @@ class TensorRT:
     def __init__(self, worker: Worker, settings: Settings, prefer_rtx: bool) -> None:
         self.worker, self._timeout, self._prefer_rtx = worker, settings.timeout, prefer_rtx
         self._libraries = [(path, _identity(path)) for path in dict.fromkeys(settings.plugin_lib)]
+        self._deadline = math.inf
+        self._known: EngineFailure | None = None
+        self.spares: Target | None = None
+        """A model that both it and the builder are known to refuse is parsed, and not built."""
 
     @cached_property
     def installation(self) -> Installation:
         return self._prepare()
 
+    @contextmanager
+    def searching(self, seconds: float, may_hang: bool) -> Iterator[None]:
+        """After that time, a parse or a build raises `OutOfTime`."""
+        timeout, self._deadline = self._timeout, time.monotonic() + seconds
+        self._timeout = min(timeout, seconds * _SHARE_OF_ONE_BUILD) if may_hang else timeout
+        try:
+            yield
+        finally:
+            self._timeout, self._deadline = timeout, math.inf
+
+    def check_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+
     def parse(self, file: ModelFile) -> None:
+        self.check_time()
         self._prepare()
         reply = self._call(
             "parser", "parse", path=str(file.path.absolute()), typed=is_typed(file.model)
@@ -53,27 +81,47 @@ class TensorRT:
         if reply["parser_errors"]:
             raise refusal_in(reply, file.model, self.installation.with_plugins)
 
-    def build(self, file: ModelFile, plan: BuildPlan, detailed: bool = False) -> None:
+    def build(
+        self,
+        file: ModelFile,
+        plan: BuildPlan,
+        detailed: bool = False,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> None:
         """Only a `detailed` engine can be described."""
         self.parse(file)  # on its own, so that a crash says which of the two it was
-        self._pending = file.model, plan
+        self._pending, self._known = (file.model, plan), None
         self.worker.send("build_parsed", plan=plan.as_message(), detailed=detailed)
+        try:
+            meanwhile()
+        except BaseException:
+            self.abandon_build()
+            raise
         if failure := self.finish_build().failure:
             raise failure
 
     def start_build(self, file: ModelFile, plan: BuildPlan) -> None:
         """The build runs alongside the caller, until `finish_build` or `abandon_build`."""
-        self._prepare()
+        builder, path = self._prepare().with_plugins, str(file.path.absolute())
         self._pending = file.model, plan
-        self.worker.send("build", path=str(file.path.absolute()), plan=plan.as_message())
+        self._known = known_failure(file.model, builder, self.spares) if self.spares else None
+        if self._known is None:
+            self.worker.send("build", path=path, plan=plan.as_message())
+        else:
+            self.worker.send("parse", path=path, typed=plan.typed)
 
     def finish_build(self, builder: Target | None = None) -> Build:
         """A failure is returned, and explained by the limits of `builder`."""
         (model, plan), builder = self._pending, builder or self.installation.with_plugins
         try:
-            reply = self.worker.receive(self._timeout)
+            reply = self.worker.receive(
+                max(min(self._timeout, self._deadline - time.monotonic()), 0)
+            )
         except WorkerError as error:
+            self.check_time()
             return Build(plan, builder_failure(error, model, builder))
+        if self._known is not None and reply["parsed"]:
+            return Build(plan, self._known)
         plan = replace(plan, shape_inputs=tuple(reply.get("shape_inputs", plan.shape_inputs)))
         return Build(plan, None if reply["built"] else refusal_in(reply, model, builder))
 

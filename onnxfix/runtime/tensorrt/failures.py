@@ -6,7 +6,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from onnxfix.graph import label, operator, origin, walk
-from onnxfix.runtime.worker import WorkerDied, WorkerError
+from onnxfix.runtime.worker import NO_ANSWER, WorkerDied, WorkerError
 from onnxfix.targets import Target
 from onnxfix.targets.limit import violations
 
@@ -16,7 +16,7 @@ _TELLING_WORDS = 4
 # Without a GPU, good builds log these too.
 _NOISE = re.compile(r"CUDA|[Cc]uda|While parsing node|--- (Begin|End) node|^input: |^output: ")
 _BOILERPLATE = re.compile(
-    r"\[?\w+\.(cpp|cc|hpp|h)(::\w+::\d+\]|:\d+:?)|In function \w+:|\[\d+\]|ERROR:"
+    r"\[?\w+\.(cpp|cc|hpp|h)(::\w+::\d+\]|:\d+:(\w+\]|)|:\d+)|In function \w+:|\[\d+\]|ERROR:"
     r"|Error Code:? \d+:|\w+::\w+:|(Internal|API Usage) Error|Assertion failed:( .*? &&)?"
     r"|\b[A-Z]+(_[A-Z]+)+:|\bIn \w+ at \S+"
 )
@@ -32,6 +32,7 @@ class EngineFailure(Exception):
         raised_at = re.findall(r"\w+\.(?:cpp|h):\d+", said)
         self.kind = (phase, *(raised_at or list(words)[:_TELLING_WORDS]))
         """What stays the same when the same fault shows in a smaller model."""
+        self.is_hang = said.startswith(NO_ANSWER)
 
 
 def refusal_in(reply: dict[str, Any], model: ir.Model, builder: Target) -> EngineFailure:
@@ -64,6 +65,17 @@ def builder_failure(error: WorkerError, model: ir.Model, builder: Target) -> Eng
         return failure
     message = f"{failure}, probably at {_name(node)}: {_refusal(node, builder)}"
     return EngineFailure("builder", message, str(error), node)
+
+
+def known_failure(model: ir.Model, builder: Target, target: Target) -> EngineFailure | None:
+    """What would come of a build, by a limit of both releases that was seen in a real one."""
+    for node in walk(model.graph):
+        for limit in violations(node, builder):
+            is_seen = not limit.silent and limit.run_on and builder.includes(limit.run_on)
+            if is_seen and limit in violations(node, target):
+                message = f"{_name(node)}: {builder} {limit.reason}, so no build was started"
+                return EngineFailure("builder", message, limit.reason, node)
+    return None
 
 
 def _first_refused(model: ir.Model, builder: Target) -> ir.Node | None:

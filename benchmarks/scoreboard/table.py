@@ -1,0 +1,44 @@
+"""The scoreboard, in Markdown."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .catalog import ENTRIES
+from .measuring import VARIANTS
+
+Report = Mapping[str, Any]
+
+_HEADINGS = ("Original", "onnxsim", "onnxfix", "onnxfix FP16")
+_FAILURES = {"reference": "differs on the CPU", "build": "no engine", "run": "wrong engine"}
+
+
+def table(reports: Mapping[str, Mapping[str, Report]]) -> str:
+    """`reports` holds each model's, by variant."""
+    rows = [["Model", "From", "Exporter", *_HEADINGS], ["---"] * (3 + len(VARIANTS))]
+    for name, own in reports.items():
+        entry, cells = ENTRIES[name], (_cell(own.get(variant)) for variant in VARIANTS)
+        rows.append([entry.architecture, entry.source, entry.exporter, *cells])
+    totals = []
+    for variant in VARIANTS:
+        measured = [own[variant] for own in reports.values() if variant in own]
+        totals.append(f"**{sum(_level(r) == 'run' for r in measured)} of {len(measured)}**")
+    rows.append(["**Level `run`**", "", "", *totals])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _level(report: Report) -> str:
+    return "none" if report.get("error") else report["verification"]["level"]
+
+
+def _cell(report: Report | None) -> str:
+    if report is None:
+        return "not run"
+    if error := report.get("error"):
+        return "timed out" if error.startswith("no answer") else "error"
+    steps = report["verification"]["steps"]
+    if failed := next((step for step in steps if step["status"] == "failed"), None):
+        return _FAILURES[failed["level"]]
+    if _level(report) != "run":
+        return f"level {_level(report)}"
+    is_healed = any(change["rule"] == "engine-fault" for change in report["changes"])
+    return f"{steps[-1]['error'] or 0:.1g}{', healed' if is_healed else ''}"

@@ -1,0 +1,69 @@
+"""The part of `apply` that follows a failed build or a wrong engine."""
+
+from dataclasses import replace
+
+from onnxfix.errors import Declined, InputError
+from onnxfix.graph.io.stamp import record_cures
+from onnxfix.healing.cures import cured
+from onnxfix.healing.healer import KIND, heal, listed, with_cures
+from onnxfix.healing.record import KnownCures
+from onnxfix.rewrite.runner import Outcome
+from onnxfix.rewrite.undo import Rewriter
+from onnxfix.settings import Settings
+from onnxfix.targets import Target
+from onnxfix.verification.verifier import Verdict, Verifier
+
+# Two wrong engines whose errors are closer than this are equally bad.
+_CLEARLY_BETTER = 2
+
+
+def apply_known(
+    outcome: Outcome, known: KnownCures, rewriter: Rewriter, target: Target, settings: Settings
+) -> Outcome | None:
+    """None if recorded cures do not fit this model."""
+    try:
+        model = cured(outcome.model, known.cures, target, settings, rewriter.banned)
+    except Declined as reason:
+        if known.is_recorded:
+            return None
+        raise InputError(f"--cure {reason}") from None
+    source = "as recorded in the file that this replaces" if known.is_recorded else "as asked"
+    record_cures(model, map(str, known.cures), target.name, settings.precision)
+    change = KIND.finding(f"applied {listed(known.cures)}, {source}", fix="safe")
+    return with_cures(outcome, model, [change])
+
+
+def heal_if_needed(
+    outcome: Outcome, verdict: Verdict, verifier: Verifier, rewriter: Rewriter
+) -> tuple[Outcome, Verdict]:
+    """A fault that a finding explains already is left to that."""
+    settings = verifier.settings
+    is_explained = any(f.severity == "error" and f.blocks_build for f in outcome.findings)
+    if verdict.failed not in ("build", "run") or is_explained or not settings.wants(KIND):
+        return outcome, verdict
+    if verifier.stands_in:  # a cure for the stand-in would only cost the target time
+        return outcome, verdict
+    outcome, verdict, cures = heal(outcome, verdict, verifier, rewriter.banned)
+    if cures:
+        texts = [*settings.cure, *map(str, cures)]
+        record_cures(outcome.model, texts, verifier.runtime.target.name, settings.precision)
+    return outcome, verdict
+
+
+def way_out(verdict: Verdict, verifier: Verifier) -> tuple[Verdict, bool]:
+    """Compares a wrong engine with the original's. Returns whether the model may be kept."""
+    failure = verdict.verification.failure
+    if failure is None or verdict.verification.level != "build":
+        return verdict, False
+    theirs = verifier.original_failure
+    is_better = theirs is None or (
+        theirs.error is not None
+        and (failure.error is None or _CLEARLY_BETTER * theirs.error < failure.error)
+    )
+    note = f"The original's engine is better{f': {theirs.detail}' if theirs else ''}."
+    if theirs is not None and not is_better:
+        how = f"fails at level {theirs.level}: {theirs.detail.rstrip('.')}"
+        note = f"Only the engine disagrees, and the original's is no better. It {how}."
+        note += " --keep-unverified writes the result." * (not verifier.settings.keep_unverified)
+    verification = replace(verdict.verification, notes=(*verdict.verification.notes, note))
+    return replace(verdict, verification=verification), not is_better

@@ -1,0 +1,77 @@
+"""Finds the next fault of a model's engine."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfix.diagnosis.builds.failures import failing_nodes, failure_of
+from onnxfix.diagnosis.engine.measurements import Measurement, measure
+from onnxfix.diagnosis.engine.tracing import Tracer
+from onnxfix.diagnosis.sampled_model import SampledModel
+from onnxfix.graph import label
+from onnxfix.healing.cures import BARRIER, Cure
+from onnxfix.healing.options import Treatment, treatments, twins
+from onnxfix.runtime.tensorrt.client import OutOfTime
+from onnxfix.runtime.tensorrt.failures import EngineFailure
+
+_TWINS_PROBED = 15
+
+Symptom = EngineFailure | dict[str, Measurement]
+"""How a model fails; or else its tensors, as its engine computes them."""
+
+
+@dataclass
+class Fault:
+    node: ir.Node
+    description: str
+    treatments: list[Treatment]
+    failing: list[ir.Node]
+    """The fewest nodes on which the build or the run fails, if it does."""
+    wrong: Measurement | None = None
+    """Otherwise, the first tensor that is wrong."""
+    probes: tuple[str, ...] = ()
+    """That tensor, and those that the same fault may spoil in other layers."""
+
+
+def examine(sampled: SampledModel, runs: bool, probes: tuple[str, ...] = ()) -> Symptom:
+    """One build. Unless the engine `runs`, a model that builds has no symptom."""
+    try:
+        return measure(sampled, probes) if runs else failure_of(sampled, run=False) or {}
+    except EngineFailure as failure:
+        return failure
+
+
+def is_sound(symptom: Symptom) -> bool:
+    return not isinstance(symptom, EngineFailure) and not any(t.wrong for t in symptom.values())
+
+
+def locate(sampled: SampledModel, symptom: Symptom) -> Fault | None:
+    """None if no node holds it. When time runs out, it is the best guess so far, with no cures."""
+    if isinstance(symptom, EngineFailure):
+        return _failure(sampled, symptom)
+    tracer = Tracer(sampled, symptom)
+    try:
+        fused = tracer.locate()
+    except OutOfTime:
+        description = f"in the engine {tracer.wrong.gap.description}, from this node or one before"
+        return Fault(tracer.nodes[-1], description, [], [])
+    wrong, name = tracer.wrong, tracer.wrong.gap.output
+    node, options = tracer.nodes[-1], treatments(tracer.nodes)
+    evidence = "where the node's inputs agree"
+    if fused is not None and (source := fused.producer()) is not None:
+        node, options = source, [(Cure(BARRIER, fused.name or ""),), *treatments([source])]
+        evidence = f"which goes when {fused.name!r} is made an output"
+    description = f"in the engine {wrong.gap.description}, {evidence}"
+    probes = (name, *twins(sampled.graph, name)[:_TWINS_PROBED])
+    return Fault(node, description, list(dict.fromkeys(options)), [], wrong, probes)
+
+
+def _failure(sampled: SampledModel, failure: EngineFailure) -> Fault | None:
+    nodes, latest = failing_nodes(sampled, failure)
+    if not nodes:
+        return None
+    named = (node for node in nodes if latest.node and label(node) == label(latest.node))
+    what = "the engine" if failure.phase == "engine" else "the build"
+    together = f" on this node and {len(nodes) - 1} near it" if len(nodes) > 1 else ""
+    description = f"{what} fails{together} ({str(latest).rstrip('.')})"
+    return Fault(next(named, nodes[-1]), description, treatments(nodes), nodes)

@@ -1,0 +1,72 @@
+"""Which cures to try on some nodes, the cheapest first, and where a model repeats them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnxfix.diagnosis.pieces import computed, reads
+from onnxfix.graph import dims, is_constant, operator, with_inner
+from onnxfix.healing.cures import BARRIER, FP32, LOWERINGS, Cure, suits
+
+Treatment = tuple[Cure, ...]
+"""Cures that are tried together."""
+
+_BARRIERS_TRIED = 4
+_LOWERINGS_TRIED = 4
+_GUESSED_SIZE = 64
+
+
+def treatments(nodes: Sequence[ir.Node]) -> list[Treatment]:
+    """The last of `nodes` is the likeliest cause. A barrier is cheap where its tensor is small."""
+    read = [value for node in reversed(nodes) for value in reads(node)]
+    inner = [value for value in dict.fromkeys(read) if value.producer() and not is_constant(value)]
+    places = [*sorted(inner, key=_cost)[:_BARRIERS_TRIED], nodes[-1].outputs[0]]
+    found = [_at(BARRIER, [value]) for value in places]
+    around = dict.fromkeys([*filter(None, (value.producer() for value in inner)), *nodes])
+    found += [
+        _at(FP32, [node.outputs[0] for node in region if suits(FP32, node)])
+        for region in (nodes[-1:], around)
+    ]
+    lowered: dict[tuple[str, str], list[ir.Value]] = defaultdict(list)
+    for node in (inner for holder in reversed(nodes) for inner in with_inner(holder)):
+        for rule in (rule for rule in LOWERINGS if suits(rule, node)):
+            lowered[rule, operator(node)].append(node.outputs[0])
+    found += [_at(rule, values) for (rule, _), values in lowered.items()][:_LOWERINGS_TRIED]
+    return [treatment for treatment in dict.fromkeys(found) if treatment]
+
+
+def twins(graph: ir.Graph, tensor: str) -> list[str]:
+    """The tensors that stand where this one does, in the model's other layers."""
+    values = computed(graph)
+    if tensor not in values:
+        return []
+    own = _surroundings(values[tensor])
+    return [name for name, v in values.items() if name != tensor and _surroundings(v) == own]
+
+
+def repeated(graph: ir.Graph, treatment: Treatment) -> Treatment:
+    """The same cures at the twins of their tensors."""
+    return tuple(Cure(cure.rule, twin) for cure in treatment for twin in twins(graph, cure.tensor))
+
+
+def _at(rule: str, values: Iterable[ir.Value]) -> Treatment:
+    return tuple(Cure(rule, value.name or "") for value in values)
+
+
+def _cost(value: ir.Value) -> tuple[bool, int]:
+    """Integers are mostly sizes, which a barrier would take away from the host."""
+    is_integer = value.dtype is not None and not value.dtype.is_floating_point()
+    return is_integer, math.prod(size or _GUESSED_SIZE for size in dims(value) or ())
+
+
+def _surroundings(value: ir.Value) -> Hashable:
+    def ancestry(value: ir.Value | None, depth: int) -> Hashable:
+        node = value.producer() if value is not None and not is_constant(value) else None
+        if node is None:
+            return None
+        return operator(node), tuple(ancestry(v, depth - 1) for v in node.inputs if depth)
+
+    readers = {operator(node) for node in value.consumers()} - {"Shape"}
+    return value.dtype, ancestry(value, 2), frozenset(readers)
