@@ -147,7 +147,7 @@ def _fix_and_verify(
         converted, verdict, report = attempt
         if _undo_culprit(rewriter, outcome, verifier, verdict, report is not None):
             continue
-        converted, verdict = heal_if_needed(converted, verdict, verifier, rewriter)
+        converted, verdict = heal_if_needed(converted, verdict, verifier, rewriter, known)
         # The original's engine may be right where a rewrite that changes no arithmetic upsets it.
         is_last_resort = verdict.failed == "run" and report is None and outcome.rewrites
         if not (

@@ -5,7 +5,8 @@ from dataclasses import replace
 from onnxfix.errors import Declined, InputError
 from onnxfix.graph.io.stamp import record_cures
 from onnxfix.healing.cures import cured
-from onnxfix.healing.healer import KIND, heal, listed, with_cures
+from onnxfix.healing.findings import KIND, listed
+from onnxfix.healing.healer import Healer, is_suspicious, with_cures
 from onnxfix.healing.record import KnownCures
 from onnxfix.rewrite.runner import Outcome
 from onnxfix.rewrite.undo import Rewriter
@@ -34,20 +35,21 @@ def apply_known(
 
 
 def heal_if_needed(
-    outcome: Outcome, verdict: Verdict, verifier: Verifier, rewriter: Rewriter
+    outcome: Outcome, verdict: Verdict, verifier: Verifier, rewriter: Rewriter, known: KnownCures
 ) -> tuple[Outcome, Verdict]:
     """A fault that a finding explains already is left to that."""
     settings = verifier.settings
     is_explained = any(f.severity == "error" and f.blocks_build for f in outcome.findings)
-    if verdict.failed not in ("build", "run") or is_explained or not settings.wants(KIND):
+    is_needed = verdict.failed in ("build", "run") or is_suspicious(verdict, outcome.model)
+    # A cure for a stand-in would only cost the target time.
+    if not is_needed or is_explained or not settings.wants(KIND) or verifier.stands_in:
         return outcome, verdict
-    if verifier.stands_in:  # a cure for the stand-in would only cost the target time
-        return outcome, verdict
-    outcome, verdict, cures = heal(outcome, verdict, verifier, rewriter.banned)
-    if cures:
-        texts = [*settings.cure, *map(str, cures)]
-        record_cures(outcome.model, texts, verifier.runtime.target.name, settings.precision)
-    return outcome, verdict
+    healed = Healer(verifier, rewriter.banned).heal(outcome, verdict)
+    if healed.cures:
+        target, model = verifier.runtime.target.name, healed.outcome.model
+        texts = map(str, (*known.cures, *healed.cures))
+        record_cures(model, texts, target, settings.precision)
+    return healed.outcome, healed.verdict
 
 
 def way_out(verdict: Verdict, verifier: Verifier) -> tuple[Verdict, bool]:

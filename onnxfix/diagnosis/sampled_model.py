@@ -18,7 +18,7 @@ from onnxfix.runtime.simulation.rounding import bare_node, widen
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.runtime.worker import WorkerError
-from onnxfix.verification.compare import tolerance_for
+from onnxfix.verification.compare import EXACT, tolerance_for
 from onnxfix.verification.original.baseline import Baseline
 
 _SHAPE = "onnxfix/shape/"
@@ -33,6 +33,8 @@ class SampledModel:
     samples: list[Tensors]
     profile: Profile
     tf32: bool = True
+    is_scrutinised: bool = False
+    """Its outputs are wrong as soon as they are clearly further off than simulated rounding."""
 
     @classmethod
     def of(cls, baseline: Baseline, file: ModelFile | None = None) -> "SampledModel":
@@ -42,7 +44,7 @@ class SampledModel:
 
     @property
     def tolerance(self) -> float:
-        return tolerance_for(self.runtime.settings, self.file)
+        return EXACT if self.is_scrutinised else tolerance_for(self.runtime.settings, self.file)
 
     @property
     def graph(self) -> ir.Graph:

@@ -1,27 +1,32 @@
-"""Heals the result of `apply`, has it verified, and says what was done."""
+"""Heals the result of `apply`, and has it verified."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnxfix.diagnosis.engine.measurements import telling_ratio
+from onnxfix.diagnosis.pieces import computed
 from onnxfix.diagnosis.sampled_model import SampledModel
-from onnxfix.finding_kinds import FindingKind
-from onnxfix.graph import label, location_of, walk
 from onnxfix.graph.io.load import load
 from onnxfix.healing.cures import Cure, cured
-from onnxfix.healing.options import Treatment
+from onnxfix.healing.findings import KIND, cures_made, hidden_fault, uncured
 from onnxfix.healing.search import CureSearch, Progress
 from onnxfix.progress import announce, narrating
-from onnxfix.results import Finding, Step
+from onnxfix.results import Finding
 from onnxfix.rewrite.runner import Outcome, Rewrite
 from onnxfix.runtime.model_file import ModelFile
-from onnxfix.verification.interface import original_output_names
+from onnxfix.runtime.simulation.rounding import has_reduced_precision
+from onnxfix.verification.compare import EXACT
+from onnxfix.verification.selections.decisions import find_decisions
 from onnxfix.verification.verifier import Verdict, Verifier
 
-KIND = FindingKind.ENGINE_FAULT
-_CURES_NAMED = 3
-_REPORT = "`onnxfix diagnose --repro FILE` writes a small model for a bug report to NVIDIA."
+
+@dataclass(frozen=True)
+class Healed:
+    outcome: Outcome
+    verdict: Verdict
+    cures: tuple[Cure, ...] = ()
 
 
 def with_cures(outcome: Outcome, model: ir.Model, changes: Sequence[Finding]) -> Outcome:
@@ -29,92 +34,76 @@ def with_cures(outcome: Outcome, model: ir.Model, changes: Sequence[Finding]) ->
     return Outcome(model, rewrites, outcome.findings)
 
 
-def listed(cures: Treatment) -> str:
-    more = f" and {len(cures) - _CURES_NAMED} more" if len(cures) > _CURES_NAMED else ""
-    return ", ".join(map(str, cures[:_CURES_NAMED])) + more
+def is_suspicious(verdict: Verdict, model: ir.Model) -> bool:
+    """Whether an engine that passed is further off than its simulation, as when a residual path
+    dilutes a wrong tensor."""
+    steps, is_reduced = verdict.verification.steps, has_reduced_precision(model)
+    if verdict.verification.level != "run":
+        return False
+    error, predicted = steps[-1].error or 0, steps[0].error if is_reduced else verdict.noise
+    return bool(predicted) and error > max(EXACT, telling_ratio(is_reduced) * (predicted or 0))
 
 
-@narrating()
-def heal(
-    outcome: Outcome, verdict: Verdict, verifier: Verifier, banned: Collection[Rewrite]
-) -> tuple[Outcome, Verdict, list[Cure]]:
-    """`verdict` failed at `build` or `run`. If nothing cures that, a finding says where it is."""
-    runtime, failure = verifier.runtime, verdict.verification.failure
-    assert failure is not None
-    announce(f"level {failure.level} fails, so looking for a cure: {failure.detail}")
+@dataclass(frozen=True)
+class Healer:
+    verifier: Verifier
+    banned: Collection[Rewrite]
+    """The rewrites that were undone."""
 
-    def curing(model: ir.Model, cures: Sequence[Cure]) -> ir.Model:
-        return cured(model, cures, runtime.target, runtime.settings, banned)
-
-    with runtime.staged(outcome.model) as staged:
-        sampled = SampledModel.of(verifier.baseline, ModelFile(staged.path, load(staged.path)))
-        sampled = replace(sampled, tf32=verdict.plan is None or verdict.plan.tf32)
-        search, known = (
-            CureSearch(outcome.model, sampled, curing, verdict.failed == "run"),
-            verdict.engine_failure,
+    @narrating()
+    def heal(self, outcome: Outcome, verdict: Verdict) -> Healed:
+        """`verdict` failed at `build` or `run`, or is suspicious. If no cure is verified, the
+        outcome comes back with a finding."""
+        failure, baseline = verdict.verification.failure, self.verifier.baseline
+        announce(
+            f"level {failure.level} fails, so looking for a cure: {failure.detail}"
+            if failure
+            else "the engine is further off than simulated rounding, so looking inside it"
         )
-        with runtime.tensorrt.searching(
-            runtime.settings.heal_timeout, bool(known and known.is_hang)
-        ):
-            progress = search.run(known)
-    if progress.cured and progress.fault is None and not progress.is_out_of_time:
+        with baseline.runtime.staged(outcome.model) as staged:
+            sampled = SampledModel.of(baseline, ModelFile(staged.path, load(staged.path)))
+            tf32 = verdict.plan is None or verdict.plan.tf32
+            sampled = replace(sampled, tf32=tf32, is_scrutinised=failure is None)
+            progress = self._search(outcome.model, sampled, verdict)
+        if progress.cured and (healed := self._verified(outcome, verdict, progress, sampled)):
+            return healed
+        if progress.cured and progress.fault is None:
+            progress.fault, last = progress.cured[0]
+            progress.tried = [last]
+        if failure is not None:
+            outcome.findings.append(uncured(progress, failure, outcome.model, self.verifier))
+        else:
+            outcome.findings += hidden_fault(progress)
+        return Healed(outcome, verdict)
+
+    def _cured(self, model: ir.Model, cures: Sequence[Cure]) -> ir.Model:
+        runtime = self.verifier.runtime
+        return cured(model, cures, runtime.target, runtime.settings, self.banned)
+
+    def _search(self, model: ir.Model, sampled: SampledModel, verdict: Verdict) -> Progress:
+        runtime, known = self.verifier.runtime, verdict.engine_failure
+        # What follows a selection may differ for no fault, so its inputs are looked at too.
+        cuts = (cut for found in find_decisions(self.verifier.subject.model) for cut in found.cuts)
+        probes = tuple(dict.fromkeys(filter(computed(sampled.graph).__contains__, cuts)))
+        search = CureSearch(model, sampled, self._cured, runs=verdict.failed != "build")
+        may_hang = known is not None and known.is_hang
+        with runtime.tensorrt.searching(runtime.settings.heal_timeout, may_hang):
+            return search.run(known, probes)
+
+    def _verified(
+        self, outcome: Outcome, before: Verdict, progress: Progress, sampled: SampledModel
+    ) -> Healed | None:
         announce("verifying the cured model")
-        with runtime.staged(model := curing(outcome.model, progress.cures)) as candidate:
-            second = verifier.verify(candidate, exact=False)
-        runs = second.verification.status("run") == "passed"
-        changes = _changes(progress, sampled.milliseconds() if runs else None)
-        if second.failed is None:
-            return with_cures(outcome, model, changes), second, progress.cures
-        if (verdict.failed, second.failed) == ("build", "run"):
-            healed, third, more = heal(
-                with_cures(outcome, model, changes), second, verifier, banned
-            )
-            return healed, third, [*progress.cures, *more]
-        progress.fault, last = progress.cured[-1]
-        progress.tried = [last]
-    outcome.findings.append(_uncured(progress, failure, outcome.model, verifier))
-    return outcome, verdict, []
-
-
-def _changes(progress: Progress, milliseconds: float | None) -> list[Finding]:
-    cost = "its cost was not measured, because no engine ran"
-    if milliseconds is not None:
-        before = f" in place of {progress.milliseconds:.3g}" if progress.milliseconds else ""
-        cost = f"the engine takes {milliseconds:.3g} ms{before}"
-    return [
-        KIND.finding(
-            f"{fault.description}; cured by {listed(treatment)}, and {cost}",
-            fix="safe",
-            blocks_build=bool(fault.failing),
-            **location_of(fault.node),
-        )
-        for fault, treatment in progress.cured
-    ]
-
-
-def _uncured(progress: Progress, failure: Step, model: ir.Model, verifier: Verifier) -> Finding:
-    fault, seconds = progress.fault, verifier.settings.heal_timeout
-    tried = "; ".join(map(listed, progress.tried))
-    advice = f"No cure was found among: {tried}." if tried else "No general cure suits it."
-    if progress.is_out_of_time:
-        advice = f"The search for a cure stopped after {seconds:g} s: --heal-timeout allows more."
-    node, message = (fault.node, fault.description) if fault else (None, failure.detail)
-    if fault is None:
-        node = _named_by(failure, model, verifier.original.model)
-        if failure.error is not None and not progress.is_out_of_time:
-            message += "; no one node is wrong by more than rounding accounts for"
-            advice = "Check on real --inputs whether the error matters."
-    blocks = failure.level == "build"
-    return KIND.finding(
-        message, advice=f"{advice} {_REPORT}", blocks_build=blocks, **location_of(node)
-    )
-
-
-def _named_by(failure: Step, model: ir.Model, original: ir.Model) -> ir.Node | None:
-    """The node that the step names, or the one that makes the output that it names."""
-    names, _ = original_output_names(original, model)
-    outputs = [
-        v for v in model.graph.outputs if repr(names.get(v.name or "", v.name)) in failure.detail
-    ]
-    named = (node for node in walk(model.graph) if label(node) == failure.node)
-    return next(named, outputs[0].producer() if outputs else None)
+        model = self._cured(outcome.model, progress.cures)
+        with self.verifier.runtime.staged(model) as candidate:
+            after = self.verifier.verify(candidate, exact=False)
+        has_run = after.verification.status("run") == "passed"
+        changes = cures_made(progress, sampled.milliseconds() if has_run else None)
+        healed = Healed(with_cures(outcome, model, changes), after, (*progress.cures,))
+        if before.failed is None:
+            errors = [verdict.verification.steps[-1].error or 0 for verdict in (before, after)]
+            return healed if has_run and errors[1] < errors[0] else None
+        if (before.failed, after.failed) == ("build", "run"):
+            further = self.heal(healed.outcome, after)
+            return replace(further, cures=(*healed.cures, *further.cures))
+        return healed if after.failed is None else None

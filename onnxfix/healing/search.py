@@ -56,18 +56,24 @@ class CureSearch:
         self._model, self._sampled, self._curing, self._runs = model, sampled, curing, runs
         self._file = ExitStack()
 
-    def run(self, failure: EngineFailure | None) -> Progress:
-        """`failure` is that of the model as it is, so that it need not be built again."""
+    def run(self, failure: EngineFailure | None, probes: tuple[str, ...]) -> Progress:
+        """`failure` is that of the model as it is, so that it need not be built again. `probes`
+        may be wrong where the outputs show nothing."""
         progress = Progress()
         with self._file, suppress(WorkerError):
             try:
-                self._search(progress, failure)
+                self._search(progress, failure or self._first_look(probes))
             except OutOfTime:
                 progress.is_out_of_time = True
         return progress
 
-    def _search(self, progress: Progress, failure: EngineFailure | None) -> None:
-        state = _State((), self._sampled, failure or examine(self._sampled, self._runs))
+    def _first_look(self, probes: tuple[str, ...]) -> Symptom:
+        symptom = examine(self._sampled, self._runs, probes)
+        is_upset = probes and isinstance(symptom, EngineFailure)
+        return examine(self._sampled, self._runs) if is_upset else symptom
+
+    def _search(self, progress: Progress, symptom: Symptom) -> None:
+        state = _State((), self._sampled, symptom)
         if state.symptom and not isinstance(state.symptom, EngineFailure):
             progress.milliseconds = self._sampled.milliseconds()
         while not is_sound(state.symptom):

@@ -59,6 +59,8 @@ class Trial:
     """How the engine failed with that profile, if it then passed with the other."""
     shares: dict[Level, float] = field(default_factory=dict)
     """The largest part of its tolerance that an output used."""
+    noise: float | None = None
+    """What rounding alone gives, if the last engine matched only within that."""
 
     def as_original(self, outputs: Tensors) -> Tensors:
         return renamed(outputs, self.names)
@@ -78,7 +80,7 @@ def graded(
     that prove something even if no output does."""
     largest = worst(found)
     error = None if largest.problem else largest.error
-    trial.shares[level] = tolerance.share(found)
+    trial.shares[level], trial.noise = tolerance.share(found), None
     if largest.problem:
         return Step(level=level, status="failed", detail=str(largest))
     excess = [gap for gap in found if gap.exceeds(tolerance)]
@@ -93,6 +95,7 @@ def graded(
         if gap.error > _MEANINGLESS:
             detail = f"{gap}, but {noise.cause} alone gives {measured:.2g}"
             return Step(level=level, status="inconclusive", detail=detail, error=error)
+        trial.noise = measured if level == "run" else trial.noise
         claim += f", within {noise.cause} (which alone gives {measured:.2g})"
     if doubt := _doubt(baseline, trial, has_inner_evidence):
         return Step(level=level, status="inconclusive", detail=doubt, error=error)

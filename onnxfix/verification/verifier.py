@@ -43,6 +43,8 @@ class Verdict:
     engine_failure: EngineFailure | None = None
     shares: Mapping[Level, float] = field(default_factory=dict)
     """For each level that compared results, the largest part of its tolerance that any used."""
+    noise: float | None = None
+    """What rounding alone gives, if the engine matched only within that."""
 
 
 class Verifier:
@@ -139,6 +141,7 @@ class Verifier:
             (*trial.tolerated,),
             trial.failure,
             dict(trial.shares),
+            trial.noise,
         )
 
     def budget_used(self, model: ir.Model) -> Callable[[Tensors, Tensors, Tensors], float]:

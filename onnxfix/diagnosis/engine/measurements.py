@@ -24,6 +24,7 @@ from onnxfix.settings import Settings
 from onnxfix.verification.compare import NOISE_FACTOR, Difference, difference, worst
 
 _CLEAR_FALL = 3
+_AS_PREDICTED = 1.1
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,21 @@ def measure(
         gaps = [difference(name, *pair) for pair in zip(want, got, strict=True)]
         differs = any(gap.exceeds(sampled.tolerance) for gap in gaps)
         tensor = Measurement(worst(gaps), want, got, differs)
-        measured[name] = _against_noise(tensor, rounded()) if differs else tensor
+        is_strict = sampled.is_scrutinised and name in sampled.outputs
+        factor = telling_ratio(sampled.file.reduced) if is_strict else NOISE_FACTOR
+        measured[name] = _against_noise(tensor, rounded(), factor) if differs else tensor
     return measured
 
 
 def has_gone(before: Measurement, now: Measurement) -> bool:
     """An error that merely dips under the tolerance has not gone."""
-    return not now.wrong and now.gap.error < before.gap.error / _CLEAR_FALL
+    floor = max(before.gap.error / _CLEAR_FALL, _AS_PREDICTED * now.noise)
+    return not now.wrong and now.gap.error < floor
+
+
+def telling_ratio(is_reduced: bool) -> float:
+    """A right engine's error stays under this many times that of its simulation."""
+    return 3 if is_reduced else 1.5
 
 
 def _as_an_engine_rounds(model: ir.Model) -> None:
@@ -82,8 +91,8 @@ def _as_an_engine_rounds(model: ir.Model) -> None:
         round_operands(model, TF32_BITS)
 
 
-def _against_noise(tensor: Measurement, rounded: Sequence[Tensors]) -> Measurement:
+def _against_noise(tensor: Measurement, rounded: Sequence[Tensors], factor: float) -> Measurement:
     name, pairs = tensor.gap.output, zip(tensor.expected, rounded, strict=True)
     noise = worst(difference(name, want, sample.get(name)) for want, sample in pairs)
-    explained = noise.problem or tensor.gap.error <= NOISE_FACTOR * noise.error
+    explained = noise.problem or tensor.gap.error <= factor * noise.error
     return replace(tensor, noise=noise.error, wrong=not explained)

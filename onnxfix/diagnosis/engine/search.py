@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnxfix.diagnosis.pieces import computed, reads, upstream
+from onnxfix.graph.traits import MOVES, SIZE_READERS
 
 PROBES_PER_BUILD = 15
 _T = ir.DataType
@@ -24,6 +25,7 @@ class Search:
         self._order = {value: position for position, value in enumerate(self._values.values())}
         self._measurable = {value for value in self._order if value.dtype in _MEASURABLE}
         self._right: set[ir.Value] = set()
+        self._width = PROBES_PER_BUILD
         self.wrong = self._first(wrong)
 
     def probes(self) -> list[str]:
@@ -34,11 +36,22 @@ class Search:
         likely = sorted((suspects - cleared) & self._measurable, key=self._order.__getitem__)
         # Integers are mostly shapes, which are seldom wrong and say little about the rest.
         floats = [v for v in likely if v.dtype is None or v.dtype.is_floating_point()]
-        return [value.name or "" for value in _spread(floats or likely) or unmeasured]
+        # As an output, a tensor that has several readers disturbs fusion least, and a view most.
+        made = [v for v in floats if (node := v.producer()) and node.op_type not in MOVES]
+        shared = [value for value in made if _readers(value) > 1]
+        chosen = shared if len(shared) >= self._width // 2 > 0 else made or floats or likely
+        return [value.name or "" for value in _spread(chosen or unmeasured, self._width)]
 
     def record(self, right: Iterable[str], wrong: Iterable[str]) -> None:
+        self._width = PROBES_PER_BUILD
         self._right.update(self._values[name] for name in right)
         self.wrong = self._first([self.wrong.name or "", *wrong])
+
+    def refused(self, probes: list[str]) -> None:
+        """TensorRT fails with these as outputs. Fewer are tried, until one is to blame."""
+        if len(probes) == 1:
+            self.give_up_on(probes)
+        self._width = max(len(probes) // 3, 1)
 
     def give_up_on(self, names: Iterable[str]) -> None:
         """For tensors that TensorRT will not make outputs."""
@@ -58,8 +71,11 @@ class Search:
         return min((self._values[name] for name in names), key=self._order.__getitem__)
 
 
-def _spread(values: list[ir.Value]) -> list[ir.Value]:
-    if len(values) <= PROBES_PER_BUILD:
+def _readers(value: ir.Value) -> int:
+    return sum(node.op_type not in SIZE_READERS for node in value.consumers())
+
+
+def _spread(values: list[ir.Value], count: int) -> list[ir.Value]:
+    if len(values) <= count:
         return values
-    parts = PROBES_PER_BUILD + 1
-    return [values[len(values) * part // parts] for part in range(1, parts)]
+    return [values[len(values) * part // (count + 1)] for part in range(1, count + 1)]

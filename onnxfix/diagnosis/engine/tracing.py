@@ -51,7 +51,8 @@ class Tracer:
             try:
                 measured = self._measure(probes)
             except EngineFailure:
-                search.give_up_on(probes)
+                announce(f"TensorRT fails with those {len(probes)} probe(s)")
+                search.refused(probes)
                 continue
             if self._is_gone(measured):
                 return self._hidden_by(probes)

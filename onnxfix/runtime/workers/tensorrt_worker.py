@@ -32,6 +32,9 @@ class TensorRTWorker:
     runtime: Any = None
     runner: Any = None
     run_failed = False
+    kernels = b""
+    """What TensorRT-RTX has compiled for this model's engines."""
+    kernel_cache: Any = None
 
     def versions(self) -> dict[str, str | None]:
         return {name: package_version(name) for name in ("tensorrt", "tensorrt_rtx")}
@@ -83,7 +86,9 @@ class TensorRTWorker:
             self.release()
 
     def build(self, path: str, plan: dict[str, Any]) -> dict[str, Any]:
+        """This engine is evidence, so it takes no compiled kernel from another."""
         reply = self.parse(path, plan["typed"])
+        self.kernels = b""
         return self.build_parsed(plan) if reply["parsed"] else reply
 
     def parse(self, path: str, typed: bool) -> dict[str, Any]:
@@ -157,8 +162,10 @@ class TensorRTWorker:
 
     def release(self) -> None:
         if self.runner is not None:
+            if self.kernel_cache is not None:
+                self.kernels = bytes(self.kernel_cache[1].serialize() or b"")
             self.runner.deactivate()
-        self.runner = self.runtime = self.serialized = self.network = None
+        self.runner = self.kernel_cache = self.runtime = self.serialized = self.network = None
         if self.logger is not None:
             self.logger.errors, self.logger.layers = [], ""
 
@@ -192,10 +199,22 @@ class TensorRTWorker:
             engine = self.serialized and self.runtime.deserialize_cuda_engine(self.serialized)
             if engine is None:
                 raise RuntimeError("TensorRT could not load the engine")
-            runner = TrtRunner(engine)
+            runner = TrtRunner(self._context(engine) if self.is_rtx else engine)
             runner.activate()
             self.runner = runner
         return self.runner
+
+    def _context(self, engine: Any) -> Any:
+        """TensorRT-RTX compiles kernels here, and the engines of a search share most of theirs."""
+        config = engine.create_runtime_config()
+        cache = config.create_runtime_cache()
+        if self.kernels:
+            cache.deserialize(self.kernels)
+        config.set_runtime_cache(cache)
+        self.kernel_cache = config, cache, engine  # each must outlive the context
+        if (context := engine.create_execution_context(config)) is None:
+            raise RuntimeError("TensorRT could not make a context for the engine")
+        return context
 
 
 def _recording_logger(trt: Any) -> Any:
