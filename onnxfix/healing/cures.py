@@ -13,7 +13,7 @@ from onnxfix.graph.traits import operator_set
 from onnxfix.graph.values import HALVES
 from onnxfix.precision.retyping import copy_of
 from onnxfix.rewrite import Context, NodeRule, Stage
-from onnxfix.rewrite.discovery import builtin_rules, select_rules
+from onnxfix.rewrite.discovery import builtin_rules, select_rules, selectors
 from onnxfix.rewrite.rule import Replacement
 from onnxfix.rewrite.runner import Rewrite, RuleFailed, run_rules
 from onnxfix.settings import Settings
@@ -81,6 +81,9 @@ def cured(
 
     The built-in rules then run again, to lower what a cure made. A cure that they undo is none.
     """
+    unasked = (cure for cure in cures if cure.rule != FP32 and str(cure) not in settings.cure)
+    if left_out := [cure for cure in unasked if selectors(_rule(cure.rule)) & {*settings.ignore}]:
+        raise Declined(f"{left_out[0]}: --ignore leaves its rule out")
     barriers = tuple(cure.tensor for cure in cures if cure.rule == BARRIER)
     chosen = {rule.name for rule in select_rules(settings)}
     later = [rule for rule in builtin_rules() if rule.name in chosen and rule.stage > Stage.START]

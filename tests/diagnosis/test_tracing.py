@@ -2,7 +2,6 @@
 
 import math
 import random
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -12,17 +11,16 @@ from onnxfix.diagnosis.engine.search import PROBES_PER_BUILD, Search
 from onnxfix.diagnosis.procedure import diagnose_model
 from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.graph.io.load import from_proto, load
-from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.progress import listening
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import open_runtime
-from onnxfix.runtime.tensorrt.client import TensorRT
 from onnxfix.settings import Settings
 from onnxfix.targets import parse_target
 from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.verifier import Verifier
+from tests.diagnosis.faulty import FaultyTensorRT, has
 from tests.diagnosis.networks import network, with_operator, with_scaled_weight
-from tests.support import parse, run
+from tests.support import parse
 
 
 @given(st.integers(0, 10**6), st.sampled_from([0, 0.3]))
@@ -52,34 +50,11 @@ def test_the_search_ends_at_the_fault_in_any_graph(seed, vanishing):
     assert builds <= 1.5 * math.log2(count)
 
 
-class FaultyTensorRT(TensorRT):
-    """Parses for real. `damage` gets each model to build, and returns the one to run instead."""
-
-    def __init__(self, runtime, damage, order):
-        super().__init__(runtime.tensorrt.worker, runtime.settings, prefer_rtx=True)
-        self.installation = replace(self.installation, cannot_run=None, gpu="a CPU")
-        self.damage, self.order = damage, order
-
-    def build(self, file, plan, detailed=False, meanwhile=None):
-        self.built = self.damage(to_proto(file.model))
-
-    def run(self, feeds):
-        names = [value.name for value in self.built.graph.output]
-        return dict(list(zip(names, run(self.built, feeds), strict=True))[:: self.order])
-
-    def milliseconds(self, feeds):
-        return 1.0
-
-
 def diagnosed(path, damage, order=1):
     with open_runtime(Settings(), parse_target("rtx")) as runtime:
-        runtime.tensorrt = FaultyTensorRT(runtime, damage, order)
+        runtime.tensorrt = FaultyTensorRT(runtime.tensorrt.worker, runtime.settings, damage, order)
         baseline = Baseline(runtime, ModelFile(path, load(path)))
         return diagnose_model(SampledModel.of(baseline), baseline).culprit, runtime.builds
-
-
-def has(model, *names):
-    return set(names) <= {node.name for node in model.graph.node}
 
 
 def test_a_wrong_operator_among_200_nodes(write):
@@ -136,7 +111,7 @@ def test_a_candidate_is_diagnosed_with_the_verifiers_own_runtime_and_baseline(wr
         verifier = Verifier(runtime, ModelFile(path, load(path)))
         with runtime.staged(load(path)) as candidate:
             assert verifier.verify(candidate, exact=True, up_to="build").failed is None
-            runtime.tensorrt = FaultyTensorRT(runtime, damage, 1)
+            runtime.tensorrt = FaultyTensorRT(runtime.tensorrt.worker, runtime.settings, damage)
             workers = [runtime.cpu._process, runtime.tensorrt.worker._process]
             with listening(steps.append):
                 sampled = SampledModel.of(verifier.baseline, candidate)

@@ -1,0 +1,35 @@
+"""Engine faults that a test can choose, so that the searches are tested with no GPU too."""
+
+from dataclasses import replace
+
+from onnxfix.graph.proto.serialize import to_proto
+from onnxfix.runtime.tensorrt.client import TensorRT
+from tests.support import run
+
+
+class FaultyTensorRT(TensorRT):
+    """Parses for real. `damage` gets each model to build, and returns the one that onnxruntime
+    runs in place of its engine."""
+
+    def __init__(self, worker, settings, damage, order=1):
+        super().__init__(worker, settings, prefer_rtx=True)
+        self.installation = replace(self.installation, cannot_run=None, gpu="a CPU")
+        self.damage, self.order = damage, order
+
+    def build(self, file, plan, detailed=False, meanwhile=None):
+        self.built = self.damage(to_proto(file.model))
+
+    def start_build(self, file, plan):
+        self.build(file, plan)
+        super().start_build(file, plan)
+
+    def run(self, feeds):
+        names = [value.name for value in self.built.graph.output]
+        return dict(list(zip(names, run(self.built, feeds), strict=True))[:: self.order])
+
+    def milliseconds(self, feeds):
+        return 1.0
+
+
+def has(model, *names):
+    return set(names) <= {node.name for node in model.graph.node}

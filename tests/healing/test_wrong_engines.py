@@ -1,0 +1,184 @@
+"""`apply` on engines with planted faults. `test_real_faults.py` has TensorRT's own."""
+
+import json
+
+import onnx
+import pytest
+
+import onnxfix
+from onnxfix.progress import listening
+from onnxfix.runtime.tensorrt import client
+from tests.diagnosis.faulty import FaultyTensorRT, has
+from tests.diagnosis.networks import network, with_operator
+from tests.support import assert_same, draw, operators, parse, run
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    def use(damage):
+        def faulty(worker, settings, prefer_rtx):
+            return FaultyTensorRT(worker, settings, damage)
+
+        monkeypatch.setattr(client, "TensorRT", faulty)
+
+    return use
+
+
+def fusion_of(*blocks):
+    """Each of these blocks is wrong while its Tanh reads its Conv directly."""
+
+    def damage(model):
+        makers = {node.output[0]: node.name for node in model.graph.node}
+        for n in blocks:
+            if makers.get(f"c{n}") == f"conv{n}" and has(model, f"tanh{n}"):
+                model = with_operator(model, f"tanh{n}", "Neg")
+        return model
+
+    return damage
+
+
+def incurable(model):
+    return with_operator(model, "tanh3", "Neg") if has(model, "tanh3") else model
+
+
+@pytest.fixture
+def path(write):
+    return write(network(blocks=6, at=2))
+
+
+def applied(*arguments, **options):
+    """The result, and the steps of any search."""
+    steps = []
+    with listening(steps.append):
+        result = onnxfix.apply(*arguments, **options)
+    return result, [step for step in steps if step.startswith(("building engine", "trying"))]
+
+
+def healed(result):
+    return [change for change in result.changes if change.rule == "engine-fault"]
+
+
+def test_a_fusion_fault_is_cured_and_the_next_run_needs_no_search(plant, path, tmp_path):
+    plant(fusion_of(3))
+    first, search = applied(path, tmp_path / "fixed.onnx")
+    assert (first.exit_code, first.verification.level) == (0, "run")
+    (change,) = healed(first)
+    assert change.node == "tanh3"
+    assert "cured by barrier:c3" in change.message and "1 ms in place of 1" in change.message
+    fixed, feeds = onnx.load(tmp_path / "fixed.onnx"), draw(original := onnx.load(path))
+    assert operators(fixed).count("ScatterND") == 1
+    assert_same(run(original, feeds), run(fixed, feeds))
+
+    second, none = applied(path, tmp_path / "fixed.onnx")
+    assert search and not none
+    assert (second.exit_code, second.verification.level) == (0, "run")
+    assert onnx.load(tmp_path / "fixed.onnx") == fixed
+
+
+def test_a_healed_model_is_left_alone(plant, path):
+    plant(fusion_of(3))
+    assert healed(onnxfix.apply(path, in_place=True))
+    before = path.read_bytes()
+    again, search = applied(path, in_place=True)
+    assert (again.exit_code, again.changes, search) == (0, [], [])
+    assert path.read_bytes() == before
+
+
+def test_a_record_that_no_longer_cures_is_replaced(plant, path, tmp_path):
+    plant(fusion_of(3))
+    onnxfix.apply(path, tmp_path / "fixed.onnx")
+    plant(fusion_of(1))
+    result = onnxfix.apply(path, tmp_path / "fixed.onnx")
+    assert [change.node for change in healed(result)] == ["tanh1"]
+    assert operators(onnx.load(tmp_path / "fixed.onnx")).count("ScatterND") == 1
+
+
+def test_a_fault_in_every_layer_is_not_searched_for_in_each(plant, write):
+    plant(fusion_of(*range(12)))
+    result, search = applied(write(network(blocks=12, at=-1)))
+    assert (result.exit_code, result.verification.level) == (0, "run")
+    assert sum(step.startswith("building") for step in search) < 24
+
+
+def test_a_cure_by_name_needs_no_search_and_no_gpu(path):
+    result, search = applied(path, cure=["barrier:c3"])
+    assert (result.exit_code, search) == (0, [])
+    assert "ScatterND" in operators(result.proto)
+
+
+@pytest.mark.parametrize(
+    ("cure", "message"),
+    [
+        ("barier:c3", "Did you mean"),
+        ("barrier", "expected RULE:TENSOR"),
+        ("barrier:absent", "'absent'"),
+        ("lower-resize:c3", "no node that it suits"),
+    ],
+)
+def test_a_cure_that_cannot_be_applied_is_an_error(cli, path, tmp_path, cure, message):
+    done = cli("apply", path, "-o", "fixed.onnx", "--cure", cure, "--verify", "reference")
+    assert done.returncode == 2 and message in done.stderr
+    assert not (tmp_path / "fixed.onnx").exists()
+
+
+def test_a_wrong_operator_is_written_out(plant, write):
+    def damage(model):
+        return with_operator(model, "mish", "Relu") if has(model, "mish") else model
+
+    plant(damage)
+    result = onnxfix.apply(write(network("[mish] b = Mish(a)", blocks=4, at=2)))
+    assert (result.exit_code, result.verification.level) == (0, "run")
+    assert "expand-function:b" in healed(result)[0].message
+    assert "Mish" not in operators(result.proto)
+
+
+def test_a_node_that_is_wrong_only_in_fp16_goes_to_fp32(plant, write):
+    def damage(model):
+        types = onnx.shape_inference.infer_shapes(model).graph.value_info
+        halves = {v.name for v in types if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
+        wrong = [n.name for n in model.graph.node if n.op_type == "Tanh" and n.input[0] in halves]
+        return with_operator(model, wrong[0], "Neg") if wrong else model
+
+    plant(damage)
+    model = "g (float16[64] x) => (float16[64] y) { a = Neg(x) [tanh] b = Tanh(a) y = Abs(b) }"
+    result = onnxfix.apply(write(parse(model)))
+    assert (result.exit_code, result.verification.level) == (0, "run")
+    assert "fp32:b" in healed(result)[0].message
+
+
+def test_an_incurable_node_is_named_and_kept_only_on_request(plant, cli, path, tmp_path):
+    plant(incurable)
+    done = cli("apply", path, "-o", "fixed.onnx", "--report", "report.json")
+    assert done.returncode == 1 and not (tmp_path / "fixed.onnx").exists()
+    (report,) = json.loads((tmp_path / "report.json").read_text())["results"]
+    (finding,) = [found for found in report["findings"] if found["rule"] == "engine-fault"]
+    assert finding["node"] == "tanh3" and "No cure was found among" in finding["advice"]
+    assert "no better" in done.stdout and "--keep-unverified" in done.stdout
+    assert "looking for a cure" in done.stderr and "trying barrier:c3" in done.stderr
+
+    kept = cli("apply", path, "-o", "fixed.onnx", "--keep-unverified", "--ignore", "engine-fault")
+    assert kept.returncode == 1 and (tmp_path / "fixed.onnx").exists()
+    assert "Verified to level run" not in kept.stdout and not kept.stderr
+
+
+def test_a_result_that_is_worse_than_the_original_is_never_kept(plant, path, tmp_path):
+    plant(lambda model: incurable(model) if "Cast" in operators(model) else model)
+    options = {"precision": "fp16", "keep_unverified": True, "ignore": ["engine-fault"]}
+    result = onnxfix.apply(path, tmp_path / "fixed.onnx", **options)
+    assert result.exit_code == 1 and not (tmp_path / "fixed.onnx").exists()
+    assert any("The original's engine is better" in note for note in result.verification.notes)
+
+
+def test_an_ignored_rule_is_no_cure(plant, path):
+    plant(fusion_of(3))
+    result = onnxfix.apply(path, ignore=["barrier"])
+    assert (result.exit_code, result.proto) == (1, None)
+    assert [found.node for found in result.findings if found.rule == "engine-fault"] == ["tanh3"]
+
+
+def test_the_search_stops_when_its_time_is_up(plant, path):
+    plant(fusion_of(3))
+    result, search = applied(path, heal_timeout=0.001)
+    (finding,) = [found for found in result.findings if found.rule == "engine-fault"]
+    assert result.exit_code == 1 and finding.node and "--heal-timeout" in finding.advice
+    assert not any(step.startswith("building") for step in search)
