@@ -9,6 +9,7 @@ from onnxfix.diagnosis.engine.measurements import Measurement, measure
 from onnxfix.diagnosis.engine.tracing import Tracer
 from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.graph import label
+from onnxfix.graph.traits import SIZE_READERS
 from onnxfix.healing.cures import BARRIER, Cure
 from onnxfix.healing.options import Treatment, treatments, twins
 from onnxfix.runtime.tensorrt.client import OutOfTime
@@ -59,7 +60,9 @@ def locate(sampled: SampledModel, symptom: Symptom) -> Fault | None:
     node, options = tracer.nodes[-1], treatments(tracer.nodes)
     evidence = "where the node's inputs agree"
     if fused is not None and (source := fused.producer()) is not None:
+        readers = [reader for reader in fused.consumers() if reader.op_type not in SIZE_READERS]
         node, options = source, [(Cure(BARRIER, fused.name or ""),), *treatments([source])]
+        options += treatments(readers) if readers else []
         evidence = f"which goes when {fused.name!r} is made an output"
     description = f"in the engine {wrong.gap.description}, {evidence}"
     probes = (name, *twins(sampled.graph, name)[:_TWINS_PROBED])
