@@ -16,6 +16,7 @@ from onnxfix.runtime.tensorrt.client import OutOfTime
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 
 _TWINS_PROBED = 15
+_TENSORS_NAMED = 3
 
 Symptom = EngineFailure | dict[str, Measurement]
 """How a model fails; or else its tensors, as its engine computes them."""
@@ -44,6 +45,13 @@ def examine(sampled: SampledModel, runs: bool, probes: tuple[str, ...] = ()) -> 
 
 def is_sound(symptom: Symptom) -> bool:
     return not isinstance(symptom, EngineFailure) and not any(t.wrong for t in symptom.values())
+
+
+def summary(symptom: Symptom) -> str:
+    if isinstance(symptom, EngineFailure):
+        return f"TensorRT fails: {symptom}"
+    wrong = [tensor.gap.description for tensor in symptom.values() if tensor.wrong]
+    return "; ".join(wrong[:_TENSORS_NAMED]) or "nothing is wrong"
 
 
 def locate(sampled: SampledModel, symptom: Symptom) -> Fault | None:

@@ -12,7 +12,7 @@ from onnxfix.errors import Declined
 from onnxfix.graph import label, operator
 from onnxfix.graph.io.load import load
 from onnxfix.healing.cures import Cure
-from onnxfix.healing.faults import Fault, Symptom, examine, is_sound, locate
+from onnxfix.healing.faults import Fault, Symptom, examine, is_sound, locate, summary
 from onnxfix.healing.options import Treatment, repeated
 from onnxfix.progress import announce
 from onnxfix.runtime.model_file import ModelFile
@@ -132,7 +132,9 @@ class CureSearch:
             sampled = _staged(file, self._sampled, self._curing(self._model, cures))
         except Declined:
             return None
-        return _State(cures, sampled, examine(sampled, self._runs, fault.probes))
+        symptom = examine(sampled, self._runs, fault.probes)
+        announce(f"with it, {summary(symptom)}")
+        return _State(cures, sampled, symptom)
 
 
 def _staged(stack: ExitStack, like: SampledModel, model: ir.Model) -> SampledModel:

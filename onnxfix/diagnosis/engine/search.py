@@ -17,7 +17,8 @@ class Search:
     """An error can vanish downstream, so a right tensor does not prove its ancestors right.
 
     It only makes them unlikely, which keeps the search logarithmic. The search ends when every
-    input of the wrong node has been measured, and goes on from any that turns out wrong.
+    input of the wrong node has been measured in one engine with it, since probes change what is
+    fused, and goes on from any that turns out wrong.
     """
 
     def __init__(self, graph: ir.Graph, wrong: Iterable[str]) -> None:
@@ -25,12 +26,16 @@ class Search:
         self._order = {value: position for position, value in enumerate(self._values.values())}
         self._measurable = {value for value in self._order if value.dtype in _MEASURABLE}
         self._right: set[ir.Value] = set()
+        self._beside: set[ir.Value] = set()
+        """Those that were right in an engine in which `wrong` was wrong."""
         self._width = PROBES_PER_BUILD
         self.wrong = self._first(wrong)
 
     def probes(self) -> list[str]:
         """None are left once `wrong` is the first."""
         unmeasured = [value for value in self.sources() if value not in self._right]
+        if not unmeasured:
+            return [v.name or "" for v in self.sources() if v not in self._beside][: self._width]
         suspects = upstream(unmeasured, lambda value: value not in self._right)
         cleared = upstream(v for v in self._right if self._order[v] < self._order[self.wrong])
         likely = sorted((suspects - cleared) & self._measurable, key=self._order.__getitem__)
@@ -44,8 +49,10 @@ class Search:
 
     def record(self, right: Iterable[str], wrong: Iterable[str]) -> None:
         self._width = PROBES_PER_BUILD
-        self._right.update(self._values[name] for name in right)
-        self.wrong = self._first([self.wrong.name or "", *wrong])
+        found, first = {self._values[name] for name in right}, self.wrong
+        self.wrong = self._first([first.name or "", *wrong])
+        self._beside = found | self._beside if self.wrong is first else found
+        self._right = (self._right | found) - {self.wrong}
 
     def refused(self, probes: list[str]) -> None:
         """TensorRT fails with these as outputs. Fewer are tried, until one is to blame."""

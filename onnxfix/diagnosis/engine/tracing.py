@@ -59,7 +59,7 @@ class Tracer:
             del measured[self._name]
             search.give_up_on(name for name in probes if name not in measured)
             search.record(self._right(measured), self._wrong(measured))
-            self.measured = measured | self.measured
+            self.measured |= measured
             announce(f"the earliest wrong tensor so far: {self.wrong.gap.description}")
         return None
 

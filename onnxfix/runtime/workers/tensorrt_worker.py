@@ -35,6 +35,7 @@ class TensorRTWorker:
     kernels = b""
     """What TensorRT-RTX has compiled for this model's engines."""
     kernel_cache: Any = None
+    specialisation = "NONE"
 
     def versions(self) -> dict[str, str | None]:
         return {name: package_version(name) for name in ("tensorrt", "tensorrt_rtx")}
@@ -86,9 +87,7 @@ class TensorRTWorker:
             self.release()
 
     def build(self, path: str, plan: dict[str, Any]) -> dict[str, Any]:
-        """This engine is evidence, so it takes no compiled kernel from another."""
         reply = self.parse(path, plan["typed"])
-        self.kernels = b""
         return self.build_parsed(plan) if reply["parsed"] else reply
 
     def parse(self, path: str, typed: bool) -> dict[str, Any]:
@@ -160,12 +159,22 @@ class TensorRTWorker:
     def logged_layers(self) -> str:
         return self.logger.layers
 
-    def release(self) -> None:
+    def specialise(self, strategy: str, forget: bool = False) -> None:
+        self._deactivate()
+        self.specialisation = strategy
+        if forget:
+            self.kernels = b""
+
+    def _deactivate(self) -> None:
         if self.runner is not None:
             if self.kernel_cache is not None:
                 self.kernels = bytes(self.kernel_cache[1].serialize() or b"")
             self.runner.deactivate()
-        self.runner = self.kernel_cache = self.runtime = self.serialized = self.network = None
+        self.runner = self.kernel_cache = self.runtime = None
+
+    def release(self) -> None:
+        self._deactivate()
+        self.serialized = self.network = None
         if self.logger is not None:
             self.logger.errors, self.logger.layers = [], ""
 
@@ -207,6 +216,9 @@ class TensorRTWorker:
     def _context(self, engine: Any) -> Any:
         """TensorRT-RTX compiles kernels here, and the engines of a search share most of theirs."""
         config = engine.create_runtime_config()
+        config.dynamic_shapes_kernel_specialization_strategy = getattr(
+            self.trt.DynamicShapesKernelSpecializationStrategy, self.specialisation
+        )
         cache = config.create_runtime_cache()
         if self.kernels:
             cache.deserialize(self.kernels)
