@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,16 +65,24 @@ class Audit:
         return outputs
 
     def ruined_tensors(
-        self, reopen: Callable[..., Session], samples: Sequence[Tensors]
+        self,
+        reopen: Callable[..., Session],
+        samples: Sequence[Tensors],
+        reordered: Collection[str] = (),
     ) -> list[RuinedTensor]:
-        """In the order of the graph. All but the first may be its consequences."""
+        """In the order of the graph. All but the first may be its consequences.
+
+        The `reordered` tensors follow a selection, so only their range can be judged.
+        """
         exact: list[Tensors] = []
         if self._sketches and self._sketches[0]:
             with contextlib.suppress(WorkerError):
                 session = reopen(edit=self._instrument_exact)
                 exact += map(session.run, samples[: min(_SAMPLES_COMPARED, len(self._sketches))])
                 session.discard()
-        found = (self._ruined(rounding, exact) for rounding in self._roundings)
+        found = (
+            self._ruined(r, [] if r.after.name in reordered else exact) for r in self._roundings
+        )
         return [ruined for ruined in found if ruined is not None]
 
     def _instrument_exact(self, model: ir.Model) -> None:

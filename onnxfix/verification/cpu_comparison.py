@@ -48,15 +48,15 @@ class CpuComparison:
     def step(self, trial: Trial, audit: Audit | None, tolerance: Tolerance, claim: str) -> Step:
         """With an `audit`, reduced precision is simulated."""
         baseline = self._baseline
+        if plugins := trial.file.plugins:
+            claim += f", apart from the plugin nodes ({', '.join(plugins)})"
+        judgement = Judgement(baseline, trial, "reference", claim, tolerance, audit is not None)
         try:
-            run = self._without_races(trial, audit, tolerance)
+            run = self._without_races(judgement, audit)
         except WorkerError as error:
             return Step(level="reference", status="failed", detail=f"it does not run: {error}")
         if run.fallback and trial.file.path != baseline.original.path:
             trial.notes.append(f"onnxruntime cannot load the result {run.fallback}.")
-        if plugins := trial.file.plugins:
-            claim += f", apart from the plugin nodes ({', '.join(plugins)})"
-        judgement = Judgement(baseline, trial, "reference", claim, tolerance, audit is not None)
         step, faults = judgement.of(run.gaps, self._runner(trial, audit))
         trial.varied = sum(not variation.is_corner for variation, _ in run.varied)
         for mismatch in _mismatches(run, faults) if step.status != "failed" else ():
@@ -66,12 +66,12 @@ class CpuComparison:
             trial.tolerated.append(mismatch)
         return step
 
-    def _without_races(self, trial: Trial, audit: Audit | None, tolerance: Tolerance) -> _Run:
-        baseline = self._baseline
+    def _without_races(self, judgement: Judgement, audit: Audit | None) -> _Run:
+        baseline, trial, tolerance = self._baseline, judgement.trial, judgement.tolerance
         run = self._run(trial, audit, baseline.threads)
         if not run.exceeds(tolerance):
             return run
-        if baseline.repeat_on_one_thread():
+        if judgement.may_race(run.gaps) and baseline.repeat_on_one_thread():
             return self._run(trial, audit, baseline.threads)
         if audit or baseline.threads or self._has_tried_one_thread:
             return run
@@ -107,9 +107,7 @@ class CpuComparison:
                 if isinstance(error, WorkerDied) and not variation.is_resized:
                     return  # it may hang on the rest too
                 continue
-            gaps = baseline.differences(sample, outputs, is_strict=not is_reduced)
-            # In reduced precision one flipped index may be all of a small output.
-            yield variation, [gap for gap in gaps if not (is_reduced and gap.discrete)]
+            yield variation, baseline.differences(sample, outputs, is_strict=not is_reduced)
 
     def _runner(self, trial: Trial, audit: Audit | None) -> Runner:
         def run(file: ModelFile, inputs: Sequence[Tensors]) -> list[Tensors]:

@@ -178,15 +178,15 @@ class EngineLevels:
         """A fault at a corner of the wide profile fails too, so that the narrow one is tried."""
         baseline, tolerance = self.baseline, self._tolerance(trial.file)
         failed = partial(Step, level="run", status="failed")
-        gaps = self._differences(trial, outputs)
-        if any(gap.exceeds(tolerance) for gap in gaps) and baseline.repeat_on_one_thread():
-            gaps = self._differences(trial, outputs)
         # TF32 is allowed for only once its flag is cleared: some releases use it regardless.
         allows_for_tf32 = not (trial.file.reduced or self._uses_tf32(trial))
         claim = f"the engine matches the original on {self.installation.gpu}"
         judgement = Judgement(
             baseline, trial, "run", claim, tolerance, trial.file.reduced, allows_for_tf32
         )
+        gaps = self._differences(trial, outputs)
+        if judgement.may_race(gaps) and baseline.repeat_on_one_thread():
+            gaps = self._differences(trial, outputs)
         tries_corners = trial.is_wide and not judgement.is_plainly_wrong(gaps)
         corners = dict(enumerate(baseline.corners if tries_corners else (), len(outputs)))
         for number, corner in corners.items():  # now, since a replay replaces the engine

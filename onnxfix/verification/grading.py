@@ -62,6 +62,9 @@ class Trial:
     noise: float | None = None
     """What rounding alone gives, if the last engine matched only within that."""
 
+    is_replayed: bool = False
+    """In reduced precision it selects other elements than the original does."""
+
     def as_original(self, outputs: Tensors) -> Tensors:
         return renamed(outputs, self.names)
 

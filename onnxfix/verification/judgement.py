@@ -1,9 +1,12 @@
 """Judges one run of a candidate: directly, or by a replay where its selections differ."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 
+from onnxfix.graph import walk
 from onnxfix.progress import announce
 from onnxfix.results import Level, Step
 from onnxfix.runtime.inputs.samples import Tensors
@@ -41,42 +44,18 @@ class Judgement:
         """
         count = len(self.baseline.samples)
         sampled = [gap for gap in gaps if gap.sample < count]
-        suspects = [gap for gap in sampled if self._is_suspect(gap)]
-        faults = self._faults(
-            [gap for gap in gaps if gap.sample >= count], self._limit, self.noises
-        )
-        is_open = any(map(self._follows_a_decision, [*self._empty, *(g.output for g in suspects)]))
-        varied = [n for n, gap in faults.items() if self._follows_a_decision(gap.output)]
-        if not (is_open or varied) or (actual is not None and self.is_plainly_wrong(sampled)):
-            return self._direct(sampled), faults
-        announce("replaying the selections")
-        numbers = [*range(count), *varied]
-        replay = Replay(self.baseline, self._decisions, numbers, self._is_strict)
-        try:
-            if not replay.run(self.trial, runner):
-                return self._direct(sampled), faults
-        except Unreplayable as error:
-            return self._unreplayed(sampled, str(error)) if is_open else self._direct(
-                sampled
-            ), faults
-        noises = replay.noises(self.allows_for_tf32)
-        still_wrong = self._faults(replay.gaps, replay.tolerance(self._limit), noises)
-        for place, number in list(enumerate(numbers))[count:]:
-            is_tied = actual is None or self._is_tied(replay, place, actual[number], noises)
-            if place not in still_wrong and is_tied:
-                del faults[number]
-        if not is_open:
-            return self._direct(sampled), faults
-        step = self._replayed(replay, sampled, noises)
-        for number in dict.fromkeys(gap.sample for gap in suspects):
-            if (
-                actual
-                and step.status == "passed"
-                and not self._is_tied(replay, number, actual[number], noises)
-            ):
-                reason = "an engine with probes is right, but gives other results"
-                step = self._unreplayed(sampled, reason)
-        return step, faults
+        varied = [gap for gap in gaps if gap.sample >= count and self._counts(gap)]
+        step, cleared = None, set[int]()
+        if actual is None or not self.is_plainly_wrong(sampled):
+            step, cleared = self._by_replay(sampled, varied, runner, actual)
+        left = [gap for gap in varied if gap.sample not in cleared]
+        return step or self._direct(sampled), self._faults(left, self._limit, self.noises)
+
+    def may_race(self, gaps: Sequence[Difference]) -> bool:
+        """Whether to try the original on one thread. That is slow, and flips selections too."""
+        excess = [gap for gap in gaps if gap.exceeds(self.tolerance)]
+        scatters = any(n.op_type == "ScatterND" for n in walk(self.baseline.original.model.graph))
+        return any(scatters or not self._follows_a_decision(gap.output) for gap in excess)
 
     def is_plainly_wrong(self, gaps: Sequence[Difference]) -> bool:
         """In an output that no selection can account for."""
@@ -116,23 +95,61 @@ class Judgement:
         names = {output, container_of(output)}
         return any(not names.isdisjoint(decision.outputs) for decision in self._decisions)
 
-    def _is_suspect(self, gap: Difference) -> bool:
-        return gap.exceeds(self.tolerance) and (
-            gap.error > _SMOOTH_NOISE or not explanation(gap, self.tolerance, self.noises)
-        )
+    def _counts(self, gap: Difference) -> bool:
+        """On a variation, one rounded index may be all of a small output."""
+        return not (self.is_reduced and gap.discrete)
+
+    def _may_have_flipped(self, gaps: Sequence[Difference], limit: Tolerance) -> bool:
+        excess = [g for g in gaps if g.exceeds(limit) and self._follows_a_decision(g.output)]
+        if any(gap.error > _SMOOTH_NOISE for gap in excess):
+            return True
+        causes = ((gap, explanation(gap, limit, self.noises)) for gap in excess)
+        return any(not noise or noise.measure(gap).error > _SMOOTH_NOISE for gap, noise in causes)
+
+    def _by_replay(
+        self,
+        sampled: list[Difference],
+        varied: list[Difference],
+        runner: Runner,
+        actual: Mapping[int, Tensors] | None,
+    ) -> tuple[Step | None, set[int]]:
+        """The step, unless the samples are best compared directly, and the variations it clears."""
+        is_open = any(map(self._follows_a_decision, self._empty))
+        is_open = is_open or self._may_have_flipped(sampled, self.tolerance)
+        flipped = [n for n, own in _by_case(varied) if self._may_have_flipped(own, self._limit)]
+        if not is_open and not flipped:
+            return None, set()
+        announce("replaying the selections")
+        count = len(self.baseline.samples)
+        replay = Replay(self.baseline, self._decisions, [*range(count), *flipped], self._is_strict)
+        try:
+            if not replay.run(self.trial, runner):
+                return None, set()
+        except Unreplayable as error:
+            return self._unreplayed(sampled, str(error)) if is_open else None, set()
+        self.trial.is_replayed = self.trial.is_replayed or (is_open and self.is_reduced)
+        noises = replay.noises(self.allows_for_tf32)
+        later = [gap for gap in replay.gaps if gap.sample >= count and self._counts(gap)]
+        wrong = self._faults(later, replay.tolerance(self._limit), noises)
+
+        def is_tied(place: int, number: int) -> bool:
+            return actual is None or self._is_tied(replay, place, actual[number], noises)
+
+        cleared = {n for at, n in enumerate(flipped, count) if at not in wrong and is_tied(at, n)}
+        if not is_open:
+            return None, cleared
+        step = self._replayed(replay, sampled, noises)
+        for number, own in _by_case(sampled) if step.status == "passed" else ():
+            if not is_tied(number, number) and self._may_have_flipped(own, self.tolerance):
+                reason = "an engine with probes is right, but gives other results"
+                return self._unreplayed(own, reason), cleared
+        return step, cleared
 
     def _faults(
         self, gaps: Sequence[Difference], limit: Tolerance, noises: Sequence[Noise]
     ) -> dict[int, Difference]:
-        """On the variations, where a rounded index may be all of a small output."""
-        faults: dict[int, Difference] = {}
-        for gap in gaps:
-            counts = gap.sample >= len(self.baseline.samples) and not (
-                self.is_reduced and gap.discrete
-            )
-            if counts and gap.exceeds(limit) and not explanation(gap, limit, noises):
-                faults[gap.sample] = worst([faults.get(gap.sample, gap), gap])
-        return faults
+        wrong = [gap for gap in gaps if gap.exceeds(limit) and not explanation(gap, limit, noises)]
+        return {number: worst(own) for number, own in _by_case(wrong)}
 
     def _direct(self, gaps: list[Difference]) -> Step:
         return graded(
@@ -141,10 +158,10 @@ class Judgement:
 
     def _unreplayed(self, gaps: list[Difference], reason: str) -> Step:
         """An engine that differs only after a selection is then neither proved nor refuted."""
-        suspects = list(filter(self._is_suspect, gaps))
-        if self.level != "run" or not suspects:
+        if self.level != "run" or not self._may_have_flipped(gaps, self.tolerance):
             return self._direct(gaps)
-        detail = f"{worst(suspects)}, which a borderline selection may cause; {reason}"
+        largest = worst(gap for gap in gaps if gap.exceeds(self.tolerance))
+        detail = f"{largest}, which a borderline selection may cause; {reason}"
         return Step(level=self.level, status="inconclusive", detail=detail)
 
     def _replayed(self, replay: Replay, direct: list[Difference], noises: list[Noise]) -> Step:
@@ -166,7 +183,7 @@ class Judgement:
         )
         if step.status == "failed":
             is_whole = len(replay.decisions) == len(self._decisions)
-            is_nearer = self.tolerance.share(direct) < tolerance.share(gaps)
+            is_nearer = self.tolerance.share(direct) < tolerance.share(gaps) < math.inf
             if not is_whole or (is_nearer and self._direct(direct).status == "failed"):
                 return self._direct(direct)
             self.trial.shares[self.level] = tolerance.share(gaps)
@@ -190,3 +207,7 @@ class Judgement:
             not unproved(replay.differences(place, rows), tolerance, noises)
             for rows in reorderings(selected, actual, slack)
         )
+
+
+def _by_case(gaps: Iterable[Difference]) -> Iterator[tuple[int, list[Difference]]]:
+    return ((number, list(own)) for number, own in groupby(gaps, lambda gap: gap.sample))

@@ -27,6 +27,7 @@ from onnxfix.verification.engine_levels import EngineLevels
 from onnxfix.verification.grading import Mismatch, Trial
 from onnxfix.verification.interface import interface_change, original_output_names
 from onnxfix.verification.original.baseline import Baseline
+from onnxfix.verification.selections.decisions import decided_tensors
 from onnxfix.verification.tolerance import output_tolerances
 
 Check = Literal["equivalence", "precision", "build", "run"]
@@ -228,7 +229,8 @@ class Verifier:
             self.allows_tf32 = False
             return self._precision(trial)
         reopen = partial(self.runtime.session, trial.file, original_names=trial.names)
-        trial.ruined_tensors = audit.ruined_tensors(reopen, self.baseline.samples)
+        reordered = decided_tensors(trial.file.model) if trial.is_replayed else set()
+        trial.ruined_tensors = audit.ruined_tensors(reopen, self.baseline.samples, reordered)
         if step.status == "failed" and (step.error is not None or trial.ruined_tensors):
             step = replace(step, detail=f"in simulated reduced precision, {step.detail}")
         if not trial.ruined_tensors:

@@ -29,6 +29,8 @@ _BITS_THAT_MATTER = 16
 # onnxruntime approximates these in FP32, and has them in FP64 too. A maximum is exact already.
 _APPROXIMATED = REDUCTIONS - {"ReduceMax", "ReduceMin"}
 _APPROXIMATED |= operator_set("Cos Exp LayerNormalization Log LogSoftmax Sigmoid Sin Softmax Tanh")
+# The noise of fewer numbers may be small by chance.
+_FEW = 16
 _FLOAT, _DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 
 Edit = Callable[[ir.Model], object]
@@ -75,6 +77,21 @@ class NoiseMeter:
         """Of the model that `open_session` opens, whose outputs `names` renames."""
         measured = cache(partial(self.effects, round_to_tf32, names=names))
         return self._overall("TF32 rounding", measured)
+
+    def steady_tf32(self) -> Noise:
+        """Where no selection can flip, so that each tensor is allowed only its own noise."""
+        measured = cache(partial(self.effects, round_to_tf32))
+
+        def measure(gap: Difference) -> Difference:
+            own, array = self._at(measured, gap), self.expected[gap.sample].get(gap.output)
+            error = 0 if own.problem else own.error
+            if array is not None and array.size < _FEW and not gap.discrete:
+                usual = [item.error for item in measured() if item.error and not item.problem]
+                error = max(error, float(np.median(usual or 0)))
+            peak = math.inf if NOISE_FACTOR * error > EXACT else own.peak
+            return Difference(error=error, peak=peak)
+
+        return Noise("TF32 rounding", measure)
 
     def effects(
         self,

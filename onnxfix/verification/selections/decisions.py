@@ -5,7 +5,16 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, operator, runtime_inputs, with_inner
+from onnxfix.graph import (
+    attribute,
+    dims,
+    operator,
+    producer,
+    runtime_inputs,
+    scalar,
+    subgraphs,
+    with_inner,
+)
 from onnxfix.graph.traits import (
     COMPARISONS,
     CONTROL_FLOW,
@@ -13,11 +22,13 @@ from onnxfix.graph.traits import (
     RECURRENT,
     ROUNDINGS,
     SIZE_READERS,
+    VIEWS,
 )
+from onnxfix.graph.walks import behind
 
-RANKINGS = {"ArgMax": (0, 0), "ArgMin": (0, 0), "NonMaxSuppression": (1, 0), "TopK": (0, 1)}
-"""The position of the input that holds the scores, and of the output that holds the choice."""
-_STEPS = COMPARISONS | ROUNDINGS | {"Hardmax", "NonZero", "Sign", *RANKINGS}
+_RANKINGS = {"ArgMax": 0, "ArgMin": 0, "NonMaxSuppression": 0, "TopK": 1}
+"""The position of the output that holds the choice."""
+_STEPS = COMPARISONS | ROUNDINGS | {"Hardmax", "NonZero", "Sign", *_RANKINGS}
 _WHOLE_NUMBERS = _STEPS - {"TopK"}
 _INEXACT = PRODUCTS | RECURRENT | CONTROL_FLOW
 
@@ -40,8 +51,12 @@ class Decision:
     @property
     def choice(self) -> str | None:
         """The tensor of indices, if it ranks scores."""
-        positions = RANKINGS.get(operator(self.node))
-        return None if positions is None else self.node.outputs[positions[1]].name
+        position = _RANKINGS.get(operator(self.node)) if self.suppression is None else 0
+        return None if position is None else self.node.outputs[position].name
+
+    @property
+    def suppression(self) -> ir.Node | None:
+        return suppression_in(self.node)
 
     @property
     def rounds(self) -> bool:
@@ -72,6 +87,31 @@ def find_decisions(model: ir.Model) -> list[Decision]:
             inexact.update(filter(_may_be_float, node.outputs))
     reached = _outputs_reached(model.graph) if cuts else {}
     return [Decision(n, tuple(own), reached[n]) for n, own in cuts.items() if reached[n]]
+
+
+def decided_tensors(model: ir.Model) -> set[str]:
+    """The names of those in the main graph that depend on a decision."""
+    nodes, found = {decision.node for decision in find_decisions(model)}, set[ir.Value]()
+    for node in model.graph:
+        if node in nodes or not found.isdisjoint(_reads(node)):
+            found.update(node.outputs)
+    return {value.name or "" for value in found}
+
+
+def suppression_in(node: ir.Node) -> ir.Node | None:
+    """A NonMaxSuppression, or the one whose boxes' indices an If returns, as in torchvision."""
+    if operator(node) != "If":
+        return node if operator(node) == "NonMaxSuppression" else None
+    for branch in subgraphs(node):
+        column = producer(behind(branch.outputs[0], *VIEWS), "Gather")
+        found = producer(column.inputs[0], "NonMaxSuppression") if column else None
+        if column is None or found is None or found.graph is not branch:
+            continue
+        takes_boxes = attribute(column, "axis") in (1, -1) and scalar(column.inputs[1]) in (2, -1)
+        has_one_class = (dims(found.inputs[1]) or ())[:2] == (1, 1)
+        if takes_boxes and has_one_class and len(dims(branch.outputs[0]) or ()) == 1:
+            return found
+    return None
 
 
 def _is_step(node: ir.Node) -> bool:

@@ -4,13 +4,14 @@ Only the decisions read them. Whatever is selected still comes from the original
 its results differ from a candidate's by all the rounding from the inputs on.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import (
+    Array,
     Builder,
     attribute,
     constant,
@@ -18,15 +19,20 @@ from onnxfix.graph import (
     is_used,
     operator,
     opset_of,
+    subgraphs,
     with_inner,
 )
 from onnxfix.graph.editing.edit import take_over
 from onnxfix.graph.traits import COMPARISONS
 from onnxfix.runtime.inputs.samples import Tensors
-from onnxfix.verification.selections.decisions import RANKINGS, Decision
+from onnxfix.runtime.simulation.rounding import bare_node
+from onnxfix.verification.selections.decisions import Decision, suppression_in
+from onnxfix.verification.selections.suppression import Margins, suppression_fault
 from onnxfix.verification.selections.ties import with_ties_broken
 
 _FIRST_OPSET_WITH_GATHER_ELEMENTS = 11
+_OPERANDS_OF_NMS = 5
+OPERAND = "onnxfix/operand/"
 
 
 @dataclass(frozen=True)
@@ -34,17 +40,27 @@ class Forcing:
     decisions: Sequence[Decision]
     narrow: Mapping[str, ir.DataType]
     """A comparison that the candidate makes in 16 bits has its threshold rounded likewise."""
+    shown: Collection[str]
+    """The tensors that the candidate shows."""
 
-    def edit(self, model: ir.Model) -> None:
-        """Each cut also becomes an output."""
+    def edit(self, model: ir.Model, everywhere: bool = False) -> None:
+        """Each cut also becomes an output. `everywhere` feeds all its readers."""
         nodes = {node.outputs[0].name: node for node in model.graph}
         values = {value.name: value for node in model.graph for value in node.outputs}
+        fed: dict[ir.Value, ir.Value] = {}
         for decision in self.decisions:
             node = nodes[decision.result]
             for cut in decision.cuts:
-                _feed(model, node, values[cut], _input_name(decision, cut))
+                fed[values[cut]] = _feed(model, node, values[cut], _input_name(decision, cut))
             if operator(node) in COMPARISONS and decision.result in self.narrow:
                 _round_threshold(model, node, self.narrow[decision.result])
+        for decision in self._suppressions:
+            _feed_choice(model, nodes[decision.result], decision)
+        if everywhere:
+            for own, forced in fed.items():
+                for reader, position in list(own.uses()):
+                    reader.replace_input_with(position, forced)
+            return
         for decision in reversed(self.decisions):  # one TopK may read another's values
             if operator(node := nodes[decision.result]) == "TopK":
                 _gather_own_values(model, node, values[decision.cuts[0]])
@@ -53,21 +69,49 @@ class Forcing:
         """In FP64, which a measurement of noise leaves as it is."""
         feeds = {}
         for decision in self.decisions:
-            node, choice = decision.node, probed.get(decision.choice or "")
-            scores = node.inputs[RANKINGS[node.op_type][0]] if decision.choice else None
+            choice = probed.get(decision.choice or "") if may_break_ties else None
             for cut in decision.cuts:
                 array = probed[cut]
-                if may_break_ties and choice is not None and scores and scores.name == cut:
-                    array = with_ties_broken(node, array, choice)
+                if choice is not None and decision.suppression is None:
+                    array = with_ties_broken(decision.node, array, choice)
                 feeds[_input_name(decision, cut)] = array.astype(np.float64)
+        for decision in self._suppressions:
+            feeds[_input_name(decision, "choice")] = _as_rows(probed[decision.choice or ""])
         return feeds
+
+    def unfair_choices(
+        self, feeds: Tensors, results: Tensors, margins: Margins
+    ) -> Iterator[tuple[Decision, str]]:
+        """The suppressions that could not have kept the boxes which were fed for them."""
+        for decision in self._suppressions:
+            operands = [results.get(_operand_name(decision, n)) for n in range(_OPERANDS_OF_NMS)]
+            if operands[0] is None or operands[0].ndim != 3:
+                continue  # its branch did not run
+            assert decision.suppression is not None
+            is_centred = bool(attribute(decision.suppression, "center_point_box"))
+            kept = feeds[_input_name(decision, "choice")]
+            if fault := suppression_fault(operands, is_centred, kept, margins):
+                yield decision, fault
+
+    @property
+    def _suppressions(self) -> list[Decision]:
+        return [d for d in self.decisions if d.suppression is not None and d.choice in self.shown]
 
 
 def _input_name(decision: Decision, cut: str) -> str:
     return f"onnxfix/forced/{decision.result}/{cut}"
 
 
-def _feed(model: ir.Model, node: ir.Node, own: ir.Value, name: str) -> None:
+def _operand_name(decision: Decision, position: int) -> str:
+    return f"{OPERAND}{decision.result}/{position}"
+
+
+def _as_rows(choice: Array) -> Array:
+    """An If returns only the boxes' indices."""
+    return np.pad(choice[:, None], ((0, 0), (2, 0))) if choice.ndim == 1 else choice
+
+
+def _feed(model: ir.Model, node: ir.Node, own: ir.Value, name: str) -> ir.Value:
     forced = ir.Value(name=name, type=ir.TensorType(own.dtype or ir.DataType.FLOAT))
     model.graph.inputs.append(forced)
     readers = set(with_inner(node))
@@ -76,6 +120,43 @@ def _feed(model: ir.Model, node: ir.Node, own: ir.Value, name: str) -> None:
             reader.replace_input_with(position, forced)
     if not own.is_graph_output():
         model.graph.outputs.append(own)
+    return forced
+
+
+def _feed_choice(model: ir.Model, node: ir.Node, decision: Decision) -> None:
+    """The suppression returns what is fed, and its operands become outputs."""
+    suppression = suppression_in(node)
+    assert suppression is not None
+    for position, operand in enumerate(suppression.inputs):
+        if operand is not None:
+            copy = bare_node(model, "Identity", operand)
+            copy.outputs[0].dtype = ir.DataType.INT64 if position == 2 else ir.DataType.FLOAT
+            suppression.prepend(copy)
+            shown = copy.outputs[0] if suppression is node else _hoist(model, node, copy)
+            shown.name = _operand_name(decision, position)
+            model.graph.outputs.append(shown)
+    kept = ir.Value(name=_input_name(decision, "choice"), type=ir.TensorType(ir.DataType.INT64))
+    model.graph.inputs.append(kept)
+    suppression.op_type = "Identity"
+    suppression.attributes.clear()
+    suppression.resize_inputs(1)
+    suppression.replace_input_with(0, kept)
+
+
+def _hoist(model: ir.Model, branching: ir.Node, inner: ir.Node) -> ir.Value:
+    """A new result of an If: that of `inner`, or an empty vector from the other branch."""
+    (value,) = inner.outputs
+    assert value.dtype is not None
+    for branch in subgraphs(branching):
+        source = inner
+        if branch is not inner.graph:
+            empty = ir.Tensor(np.zeros(0, value.dtype.numpy()))
+            branch.append(source := bare_node(model, "Constant", value=empty))
+            source.outputs[0].dtype = value.dtype
+        branch.outputs.append(source.outputs[0])
+    branching.resize_outputs(len(branching.outputs) + 1)
+    branching.outputs[-1].dtype = value.dtype
+    return branching.outputs[-1]
 
 
 def _round_threshold(model: ir.Model, node: ir.Node, dtype: ir.DataType) -> None:

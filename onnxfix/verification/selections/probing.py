@@ -38,6 +38,10 @@ class Probing:
         }
         """The type of each decision that the candidate takes in 16 bits."""
 
+    @property
+    def shown(self) -> set[str]:
+        return set(self._probes)
+
     def read(self, outputs: Tensors) -> Tensors:
         """The cuts and the choices, by the original's names."""
         return {name: outputs[probe] for name, probe in self._probes.items() if probe in outputs}

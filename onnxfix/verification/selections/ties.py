@@ -12,18 +12,14 @@ def with_ties_broken(node: ir.Node, scores: Array, choice: Array) -> Array:
     """Chosen scores move ahead of their equals by last bits. Unequal ones keep their order."""
     if scores.dtype == np.float64 or not scores.size or np.isnan(scores).any():
         return scores
-    is_nms = node.op_type == "NonMaxSuppression"
-    axis = -1 if is_nms else attribute(node, "axis")
+    axis = attribute(node, "axis")
     sign = np.float32(-1 if node.op_type == "ArgMin" or not attribute(node, "largest", 1) else 1)
     try:
         rows = np.moveaxis(sign * scores.astype(np.float32), axis, -1)
         favour = np.zeros(rows.shape, np.int64)
-        if is_nms:
-            favour[tuple(choice.T)] = np.arange(len(choice), 0, -1)
-        else:
-            kept = choice if choice.ndim == scores.ndim else np.expand_dims(choice, axis)
-            kept = np.moveaxis(kept, axis, -1)
-            np.put_along_axis(favour, kept, np.arange(kept.shape[-1], 0, -1), -1)
+        kept = choice if choice.ndim == scores.ndim else np.expand_dims(choice, axis)
+        kept = np.moveaxis(kept, axis, -1)
+        np.put_along_axis(favour, kept, np.arange(kept.shape[-1], 0, -1), -1)
     except (IndexError, ValueError):
         return scores  # it is no choice among these scores, which the comparison will show
     return np.moveaxis(sign * _spread(rows, favour), -1, axis)
