@@ -11,7 +11,7 @@ CHAINS = (
     # Lowering the opset makes nodes, so names come last.
     "lower-opset name-nodes name-outputs",
     # Removing an If, or mending it where it stands, is cheaper than copying nodes into it.
-    "bypass-if lower-guarded-squeeze pad-if-branches sink-into-if",
+    "bypass-if lower-guarded-squeeze pad-if-branches sink-into-if flatten-if",
     # A node that needs only another type or spelling keeps its native layer.
     "carry-types expand-function",
     "drop-unused-outputs fold-operands",
@@ -31,7 +31,7 @@ CHAINS = (
     "fuse-layer-norm fuse-rms-norm",
     "fp32-statistics respell-norm",
     "fp32-statistics scale-norm",
-    "lower-appended-sequence lower-loop-slice lower-loop-trips",
+    "lower-appended-sequence vectorize-loop lower-loop-slice lower-loop-trips",
     "lower-loop-counter unroll-loop",
     "drop-default-reduction lower-scatter-reduction",
     "lower-bit-cast lower-float-bit-cast",

@@ -200,12 +200,18 @@ def _from_terms(terms: dict[Monomial, int]) -> Dimension:
     terms = {names: factor for names, factor in sorted(terms.items()) if factor}
     if not any(terms):
         return terms.get((), 0)
-    if len(terms) > _MAX_TERMS or any(len(names) > _MAX_TERMS for names in terms):
+    if any(len(names) > _MAX_TERMS for names in terms):
         return None
+    if len(terms) > _MAX_TERMS:
+        return _opaque("sum", *map(_spelled, terms, terms.values())) if _adds_up(terms) else None
     if [(len(names), factor) for names, factor in terms.items()] == [(1, 1)]:
         return symbol(next(iter(terms))[0])
     name = "{" + " + ".join(_spelled(names, factor) for names, factor in terms.items()) + "}"
     return _POLYNOMIALS.setdefault(name, Symbolic(terms, name))
+
+
+def _adds_up(terms: dict[Monomial, int]) -> bool:
+    return all(factor > 0 for factor in terms.values())
 
 
 def _spelled(names: Monomial, factor: int) -> str:
@@ -228,7 +234,7 @@ def _exact_quotient(a: int | Symbolic, b: int | Symbolic) -> Dimension:
     )
 
 
-def _opaque(function: str, *arguments: Dimension) -> Symbolic:
+def _opaque(function: str, *arguments: Dimension | str) -> Symbolic:
     """A result that is no polynomial. The same call always gives the same name."""
     text = ", ".join(map(str, arguments))
     if len(text) > _MAX_NAME:

@@ -15,6 +15,8 @@ SELECTIONS = VIEWS | GATHERS | operator_set("Expand Slice Split Tile Transpose")
 MOVES = SELECTIONS | BLOCK_MOVES | SCATTERS | operator_set("Concat Pad ReverseSequence Trilu Where")
 """Each element of the result is an element of an input, or zero. A scatter may also reduce."""
 SIZE_READERS = operator_set("Shape Size")
+SIZED_BY_DATA = operator_set("Compress NonMaxSuppression NonZero Unique")
+"""The values that they read decide how much they return."""
 
 BASIC_ARITHMETIC = operator_set("Add Div Max Min Mul Sub")
 ARITHMETIC = BASIC_ARITHMETIC | {"Mod", "Pow", "Sum"}

@@ -22,12 +22,14 @@ from onnxfix.targets import Target
 BARRIER, FP32, EXPANSION = "barrier", "fp32", "expand-function"
 # These are exact for any node of their operators, or decline, whatever limit they were made for.
 LOWERINGS = (
+    "flatten-if",
     "lower-grid-sample",
     "lower-group-norm",
     "lower-logsoftmax",
     "lower-pool",
     "lower-resize",
     "lower-space-to-depth",
+    "vectorize-loop",
     EXPANSION,
 )
 RULES = (BARRIER, FP32, *LOWERINGS)

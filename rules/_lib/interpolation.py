@@ -26,7 +26,7 @@ def cubic(distance: Expr, a: float) -> Expr:
     return op.Where(d < 1, near, op.Where(d < 2, far, 0))
 
 
-def taps_round(position: Expr, mode: str = "linear") -> list[Tap]:
+def taps_round(position: Expr, mode: str = "linear", a: float = -0.75) -> list[Tap]:
     """The pixels that interpolation reads for `position`. They may lie outside the image."""
     op = position.op
     base = op.Round(position) if mode == "nearest" else op.Floor(position)
@@ -36,7 +36,7 @@ def taps_round(position: Expr, mode: str = "linear") -> list[Tap]:
     fraction = position - base
     if mode == "linear":
         return [(index, 1 - fraction), (index + 1, fraction)]
-    return [(index + step, cubic(fraction - step, -0.75)) for step in (-1, 0, 1, 2)]
+    return [(index + step, cubic(fraction - step, a)) for step in (-1, 0, 1, 2)]
 
 
 def zero_bordered(x: Expr, taps: Sequence[list[Tap]]) -> tuple[Expr, list[list[Tap]]]:

@@ -13,9 +13,9 @@ from onnxfix.graph.operators.resizing import (
     sizes_of,
     transformation,
 )
-from onnxfix.rewrite import Declined
 
 from .._lib import FLOAT, INT64, Size, folded, iota, real
+from .._lib.resampling import source_positions
 
 
 @dataclass(frozen=True)
@@ -38,26 +38,7 @@ class Stretch:
         op = self.scale.op
         index = iota(op, self.new_size).cast(FLOAT)
         size, new_size = real(op, self.size), real(op, self.new_size)
-        steps = op.Max(new_size - 1, 1)
-        if self.crop is not None:
-            start, end = self.crop
-            spread = start * (size - 1) + index * (end - start) * (size - 1) / steps
-            return op.Where(new_size > 1, spread, (start + end) * 0.5 * (size - 1))
-        centre = (index + 0.5) / self.scale
-        match mode:
-            case "asymmetric":
-                return index / self.scale
-            case "align_corners":
-                return index * (size - 1) / steps
-            case "tf_half_pixel_for_nn":
-                return centre
-            case "half_pixel":
-                return centre - 0.5
-            case "pytorch_half_pixel":
-                return op.Where(new_size > 1, centre - 0.5, 0)
-            case "half_pixel_symmetric":
-                return size / 2 * (1 - new_size / (self.scale * size)) + centre - 0.5
-        raise Declined(f"{mode!r} is not a coordinate transformation")
+        return source_positions(mode, index, size, new_size, self.scale, self.crop)
 
 
 def stretches(node: ir.Node, op: Builder) -> list[Stretch]:

@@ -7,11 +7,11 @@ from onnxfix.rewrite import Context, Declined, Lowering
 
 from .._lib import FLOAT, INT64, Size, along, clamp, folded, in_float, inside, iota, real
 from .._lib.interpolation import cubic, tent
+from .._lib.resampling import nearest_pixel
 from ._resize import Stretch, stretches
 
 _REACH = {"linear": 1, "cubic": 2}
 _INNER_AXES = {"linear": 3, "cubic": 2}
-_TIE = 1e-6  # onnxruntime takes a position this close to a half for a tie
 
 
 class LowerResize(Lowering):
@@ -109,20 +109,8 @@ def _is_ratio(stretch: Stretch) -> bool:
 
 
 def _pick(node: ir.Node, x: Expr, stretch: Stretch, position: Expr) -> Expr:
-    op = x.op
-    below = op.Floor(position)
-    match attribute(node, "nearest_mode"):
-        case "floor":
-            index = below
-        case "ceil":
-            index = op.Ceil(position)
-        case "round_prefer_ceil":
-            index = op.Where(position - below < 0.5 - _TIE, below, below + 1)
-        case "round_prefer_floor":
-            index = op.Where(position - below > 0.5 + _TIE, below + 1, below)
-        case _:  # opset 10 has no such attribute
-            index = op.Where(stretch.scale < 1, op.Ceil(position), below)
-    return op.Gather(x, folded(clamp(index.cast(INT64), 0, stretch.size - 1)), axis=stretch.axis)
+    index = nearest_pixel(node, position, stretch.scale)
+    return x.op.Gather(x, folded(clamp(index, 0, stretch.size - 1)), axis=stretch.axis)
 
 
 def _blend(node: ir.Node, x: Expr, stretch: Stretch, position: Expr) -> Expr:

@@ -189,7 +189,7 @@ def test_loops_whose_shapes_change_are_unrolled(step, ending, shape, opset):
 @pytest.mark.parametrize(("limit", "said"), [("k", "run time"), ("many", "4096 nodes")])
 def test_a_growing_loop_that_cannot_be_unrolled_is_named(limit, said):
     nodes = f"""[grow] y = Loop({limit}, go, x) <body = b (int64 i, bool going, float[] a)
-        => (bool again, float[] n) {{ n = Concat<axis = 0>(a, x) again = Identity(going) }}>"""
+        => (bool again, float[] n) {{ n = Concat<axis = 0>(x, a) again = Identity(going) }}>"""
     model = graph("float[2] x, int64 k", "float[M] y", nodes, more=", int64 many = {5000}")
     (finding,) = rewrite(model).findings
     assert finding.node == "grow"

@@ -96,6 +96,8 @@ class Propagation:
                     self._learn(value, *found)
         if sizes is not None:
             self._learn_sizes(result, sizes)
+        if operator(node) == "TopK":
+            self._learn_sizes(node.outputs[-1], sizes_of(result))
 
     def _if(self, node: ir.Node) -> None:
         branches = [attribute(node, "then_branch"), attribute(node, "else_branch")]

@@ -311,9 +311,13 @@ class SizeChoice:
     def _unit(self) -> int:
         """A length that the strides shrink to about 1, so that no feature map is degenerate."""
         solution, long = self.solution, _MAX_STRIDE**2
-        number = Evaluation({n: 1 if n in solution.batches else long for n in solution.free})
-        sizes = (solution.formula(size) for size in solution.run.downsampled)
-        strides = [round(long / max(number(size), 1)) for size in sizes if axes_in(size)]
+        number, doubled = (
+            Evaluation({n: 1 if n in solution.batches else size for n in solution.free})
+            for size in (long, 2 * long)
+        )
+        sizes = filter(axes_in, map(solution.formula, solution.run.downsampled))
+        # After a Resize to a fixed size, a feature map no longer grows with the input.
+        strides = [round(long / max(number(s), 1)) for s in sizes if doubled(s) != number(s)]
         has_images = not solution.caches and any(len(s) == 4 for s in solution.shapes.values())
         return min(max([16 if has_images else 4, *strides]), _MAX_STRIDE)
 

@@ -4,7 +4,19 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, is_constant, is_used, producer, stored, walk
+from onnxfix.graph import (
+    attribute,
+    dims,
+    is_constant,
+    is_model_input,
+    is_used,
+    named_input,
+    operator,
+    producer,
+    stored,
+    walk,
+    with_inner,
+)
 from onnxfix.graph.analysis.match import Op, match
 from onnxfix.graph.operators.branches import (
     is_container,
@@ -14,7 +26,9 @@ from onnxfix.graph.operators.branches import (
     unsafe_squeezes,
 )
 from onnxfix.graph.operators.loops import Loop
+from onnxfix.graph.traits import SIZED_BY_DATA
 from onnxfix.targets.limit import BUILDS, Limit
+from onnxfix.targets.limits.selection import has_origin
 
 _DOCS = "docs/operators.md of onnx-tensorrt, 8.5 to 10.1"
 _MEASURED = "builds with TensorRT-RTX 1.7"
@@ -41,6 +55,24 @@ def _any_pair(differ: Callable[[ir.Value, ir.Value], bool]) -> Callable[[ir.Node
 
 def _ranks_differ_at_run_time(node: ir.Node) -> bool:
     return _any_pair(ranks_differ)(node) and not is_constant(node.inputs[0])
+
+
+def _selects_in_a_branch(node: ir.Node) -> bool:
+    selecting = filter(_is_sized_by_data, with_inner(node))
+    return _parses_both(node) and not all(is_constant(each.outputs[0]) for each in selecting)
+
+
+def _is_sized_by_data(node: ir.Node) -> bool:
+    if operator(node) == "Slice":
+        return has_origin(named_input(node, "ends"), _is_beyond_the_host)
+    return operator(node) in SIZED_BY_DATA
+
+
+def _is_beyond_the_host(value: ir.Value) -> bool:
+    """A lowered NonZero counts with a CumSum. The host reads no input of a dynamic shape."""
+    if is_model_input(value):
+        return None in (dims(value) or ())
+    return producer(value, "CumSum") is not None and not is_constant(value)
 
 
 def _lacks_inputs(node: ir.Node) -> bool:
@@ -126,6 +158,16 @@ LIMITS = (
         source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: _parses_both(node) and unsafe_squeezes(node),
+    ),
+    Limit(
+        name="if-data-size",
+        operators=("If",),
+        releases="rtx",
+        reason="cannot size a tensor by its data inside an If",
+        source=BUILDS,
+        run_on="rtx-1.4, rtx-1.7",
+        applies=_selects_in_a_branch,
+        advice="Make the selection before or after the If, or use a mask in its place.",
     ),
     Limit(
         name="carried-sequence",

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnxfix.graph import HALVES, is_constant, producer, scalar
+from onnxfix.graph.traits import SIZED_BY_DATA
 from onnxfix.graph.walks import search_back, sources_of
 from onnxfix.targets.limit import BUILDS, Limit
 
 # Or what is left of such an operator once it is lowered.
-_SIZED_BY_DATA = ("Compress", "CumSum", "NonMaxSuppression", "NonZero", "TopK", "Unique")
+_SIZED_BY_DATA = SIZED_BY_DATA | {"CumSum", "TopK"}
 _PARSER = "the importers and docs/operators.md of onnx-tensorrt, 8.5 to 10.1"
 
 
