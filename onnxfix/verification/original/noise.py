@@ -1,7 +1,7 @@
 """How far the original's own results move under changes that mean nothing."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -54,13 +54,14 @@ class NoiseMeter:
     compare: Callable[[Tensors, Tensors, Tensors], list[Difference]]
     """Takes an input, its expected results and the actual ones."""
 
-    def own_noises(self, model: ir.Model) -> list[Noise]:
+    def own_noises(self, model: ir.Model, stepped: Collection[str] = ()) -> list[Noise]:
+        """The `stepped` outputs may jump at a near tie although they are floats."""
         last_bits = cache(partial(self._rounded, _ALL_BUT_THE_LAST_BITS))
         precise = cache(partial(self.effects, compute_precisely))
         coarse = cache(partial(self._rounded, _BITS_THAT_MATTER))
 
         def near_ties(gap: Difference) -> Difference:
-            is_step = gap.discrete or gap.sample >= self.sampled
+            is_step = gap.discrete or gap.sample >= self.sampled or gap.output in stepped
             return self._at(coarse, gap) if is_step else Difference()
 
         noises = [

@@ -66,7 +66,7 @@ class Forcing:
                 _gather_own_values(model, node, values[decision.cuts[0]])
 
     def feeds(self, probed: Tensors, may_break_ties: bool) -> Tensors:
-        """In FP64, which a measurement of noise leaves as it is."""
+        """In FP64, which a measurement of noise leaves as it is, unless the decision is opaque."""
         feeds = {}
         for decision in self.decisions:
             choice = probed.get(decision.choice or "") if may_break_ties else None
@@ -74,7 +74,10 @@ class Forcing:
                 array = probed[cut]
                 if choice is not None and decision.suppression is None:
                     array = with_ties_broken(decision.node, array, choice)
-                feeds[_input_name(decision, cut)] = array.astype(np.float64)
+                is_held = decision not in self.opaque or array.dtype == np.float64
+                feeds[_input_name(decision, cut)] = array.astype(
+                    np.float64 if is_held else np.float32
+                )
         for decision in self._suppressions:
             feeds[_input_name(decision, "choice")] = _as_rows(probed[decision.choice or ""])
         return feeds
@@ -92,6 +95,11 @@ class Forcing:
             kept = feeds[_input_name(decision, "choice")]
             if fault := suppression_fault(operands, is_centred, kept, margins):
                 yield decision, fault
+
+    @property
+    def opaque(self) -> list[Decision]:
+        """Those that compute from their cuts and then decide, so that a last bit may tip them."""
+        return [d for d in self.decisions if subgraphs(d.node) and d not in self._suppressions]
 
     @property
     def _suppressions(self) -> list[Decision]:

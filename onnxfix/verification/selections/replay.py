@@ -127,9 +127,10 @@ class Replay:
         """Measured with the decisions held, so that a flipped one excuses nothing."""
         sampled = len(self._baseline.samples)
         meter = NoiseMeter(self._open, self._feeds, self.expected, sampled, self.compare)
+        stepped = {name for decision in self._forcing.opaque for name in decision.outputs}
         return [
             *([meter.steady_tf32()] * with_tf32),
-            *meter.own_noises(self._baseline.original.model),
+            *meter.own_noises(self._baseline.original.model, stepped),
         ]
 
     @property
