@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import skimage.data
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
+from PIL import Image
 
 Batch = dict[str, NDArray[Any]]
 Samples = dict[str, list[Batch]]
@@ -30,6 +32,10 @@ TEXT_AXES = {0: "batch", 1: "sequence"}
 BATCH_AXIS = {0: "batch"}
 SEEDS = {"calibration": 0, "unseen": 1}
 BATCHES = 4
+PHOTOGRAPHS = {
+    "calibration": ("astronaut.png", "coffee.png"),
+    "unseen": ("chelsea.png", "rocket.jpg", "motorcycle_left.png", "camera.png"),
+}
 
 # Lengths differ within each batch, so that every batch is padded.
 TEXTS = {
@@ -185,15 +191,16 @@ def write_samples(stem: Path, samples: Samples) -> None:
 
 
 class Positional(torch.nn.Module):
-    """Give a model positional inputs and one tensor as its output."""
+    """Give a model positional inputs and its first `count` tensors as its outputs."""
 
-    def __init__(self, model: torch.nn.Module, inputs: Sequence[str]) -> None:
+    def __init__(self, model: torch.nn.Module, inputs: Sequence[str], count: int) -> None:
         super().__init__()
         self.model = model
         self.inputs = inputs
+        self.count = count
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        return self.model(**dict(zip(self.inputs, tensors, strict=True)))[0]
+        return self.model(**dict(zip(self.inputs, tensors, strict=True)))[: self.count]
 
 
 def export(
@@ -203,7 +210,7 @@ def export(
     *,
     axes: Mapping[int, str],
     exporters: Sequence[str],
-    output: str = "last_hidden_state",
+    outputs: Sequence[str] = ("last_hidden_state",),
 ) -> Iterator[Path]:
     """Write the samples, and STEM-EXPORTER.onnx for each exporter."""
     write_samples(stem, samples)
@@ -213,7 +220,7 @@ def export(
         "torchscript": {
             "dynamo": False,
             "opset_version": 14,
-            "dynamic_axes": dict.fromkeys([*inputs, output], axes),
+            "dynamic_axes": dict.fromkeys([*inputs, *outputs], axes),
         },
         "dynamo": {
             "dynamo": True,
@@ -224,11 +231,11 @@ def export(
     for exporter in exporters:
         path = Path(f"{stem}-{exporter}.onnx")
         torch.onnx.export(
-            Positional(model, inputs).eval(),
+            Positional(model, inputs, len(outputs)).eval(),
             tuple(torch.from_numpy(array) for array in example.values()),
             path,
             input_names=inputs,
-            output_names=[output],
+            output_names=list(outputs),
             verbose=False,
             **options[exporter],
         )
@@ -272,7 +279,25 @@ def dinov2(stem: Path) -> Iterator[Path]:
 def resnet50(stem: Path) -> Iterator[Path]:
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     samples = random_samples("pixel_values", synthetic_image)
-    return export(stem, model, samples, axes=BATCH_AXIS, exporters=["torchscript"], output="logits")
+    return export(
+        stem, model, samples, axes=BATCH_AXIS, exporters=["torchscript"], outputs=["logits"]
+    )
+
+
+def detr(stem: Path) -> Iterator[Path]:
+    """At 480 x 640, on the photographs that come with scikit-image."""
+    repo = "facebook/detr-resnet-50"
+    model = transformers.DetrForObjectDetection.from_pretrained(repo)
+    processor = transformers.AutoImageProcessor.from_pretrained(repo)
+
+    def prepare(filename: str) -> Batch:
+        image = Image.open(Path(skimage.data.data_dir) / filename).convert("RGB")
+        pixels = processor(image, size={"height": 480, "width": 640}, return_tensors="np")
+        return {"pixel_values": pixels["pixel_values"]}
+
+    samples = {split: list(map(prepare, names)) for split, names in PHOTOGRAPHS.items()}
+    outputs = ["logits", "pred_boxes"]
+    return export(stem, model, samples, axes=BATCH_AXIS, exporters=["torchscript"], outputs=outputs)
 
 
 def swin(stem: Path) -> Iterator[Path]:
@@ -280,14 +305,16 @@ def swin(stem: Path) -> Iterator[Path]:
     torch.manual_seed(0)
     model = transformers.SwinForImageClassification(transformers.SwinConfig(num_labels=1000))
     samples = random_samples("pixel_values", synthetic_image)
-    return export(stem, model, samples, axes=BATCH_AXIS, exporters=["torchscript"], output="logits")
+    return export(
+        stem, model, samples, axes=BATCH_AXIS, exporters=["torchscript"], outputs=["logits"]
+    )
 
 
 def distilgpt2(stem: Path) -> Iterator[Path]:
     repo = "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(repo, use_cache=False)
     samples = text_samples(repo, ["input_ids", "attention_mask"])
-    return export(stem, model, samples, axes=TEXT_AXES, exporters=["dynamo"], output="logits")
+    return export(stem, model, samples, axes=TEXT_AXES, exporters=["dynamo"], outputs=["logits"])
 
 
 def nafnet(stem: Path) -> Iterator[Path]:
@@ -342,6 +369,7 @@ MODELS: dict[str, Callable[[Path], Iterator[Path]]] = {
     "flan-t5": flan_t5,
     "dinov2": dinov2,
     "resnet50": resnet50,
+    "detr": detr,
     "swin": swin,
     "distilgpt2": distilgpt2,
     "nafnet": nafnet,
