@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,6 +27,25 @@ _OCTAVES_APART = 4
 
 
 @dataclass(frozen=True)
+class Tolerance:
+    """The error that each output may have."""
+
+    general: float
+    outputs: Mapping[str, float] = field(default_factory=dict)
+
+    def of(self, output: str) -> float:
+        return self.outputs.get(output) or self.outputs.get(container_of(output), self.general)
+
+    def at_least(self, error: float) -> "Tolerance":
+        widened = {name: max(allowed, error) for name, allowed in self.outputs.items()}
+        return Tolerance(max(self.general, error), widened)
+
+    def share(self, found: Iterable["Difference"]) -> float:
+        """The largest part of its tolerance that any output uses."""
+        return max((gap.error / self.of(gap.output) for gap in found), default=0)
+
+
+@dataclass(frozen=True)
 class Difference:
     output: str = ""
     error: float = 0.0
@@ -37,8 +56,12 @@ class Difference:
     """A difference that no tolerance covers, such as another shape."""
     discrete: bool = False
     sample: int = 0
+    apart: "SetApart | None" = None
+    """The elements that the other fields leave out."""
 
-    def exceeds(self, tolerance: float, noise: "Difference | None" = None) -> bool:
+    def exceeds(self, tolerance: float | Tolerance, noise: "Difference | None" = None) -> bool:
+        if isinstance(tolerance, Tolerance):
+            tolerance = tolerance.of(self.output)
         error, peak = (noise.error, noise.peak) if noise else (0, 0)
         if self.problem is not None or self.error > max(tolerance, NOISE_FACTOR * error):
             return True
@@ -60,6 +83,12 @@ class Difference:
         if self.discrete:
             return f"{self.output!r} differs in {100 * self.error:.3g}% of its elements"
         return f"{self.output!r} has error {self.error:.2g} (worst element {self.peak:.2g})"
+
+
+@dataclass(frozen=True)
+class SetApart:
+    what: str
+    gap: Difference
 
 
 def tolerance_for(settings: Settings, *files: ModelFile) -> float:
@@ -99,13 +128,16 @@ def differences(
     found: list[Difference] = []
     for sample, (want, got) in enumerate(zip(expected, actual, strict=True)):
         gaps = [difference(name, array, got.get(name)) for name, array in want.items()]
-        gaps += [
-            Difference(name, math.inf, problem="is an element that the original lacks")
-            for name in got
-            if name not in want and (name in containers or container_of(name) in containers)
-        ]
-        found += (replace(gap, sample=sample) for gap in gaps)
+        found += (replace(gap, sample=sample) for gap in (*gaps, *surplus(want, got, containers)))
     return found
+
+
+def surplus(expected: Tensors, actual: Tensors, containers: Collection[str]) -> list[Difference]:
+    return [
+        Difference(name, math.inf, problem="is an element that the original lacks")
+        for name in actual
+        if name not in expected and (name in containers or container_of(name) in containers)
+    ]
 
 
 def container_of(name: str) -> str:

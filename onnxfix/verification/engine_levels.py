@@ -1,6 +1,6 @@
 """The levels `build` and `run`: what the installed TensorRT makes of a candidate."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxfix.graph import label
 from onnxfix.progress import announce
 from onnxfix.results import Step
+from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.simulation.rounding import may_use_tf32
@@ -16,8 +17,8 @@ from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.targets import Target
 from onnxfix.targets.limit import violations
-from onnxfix.verification.compare import EXACT, differences, tolerance_for, worst
-from onnxfix.verification.grading import GROSS_ERROR, Trial, explanation, graded
+from onnxfix.verification.compare import EXACT, Difference, Tolerance, tolerance_for, worst
+from onnxfix.verification.grading import GROSS_ERROR, Trial, explanation, graded, unproved
 from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.original.noise import Noise
 from onnxfix.verification.stand_in import SupportGap, find_gap
@@ -43,7 +44,11 @@ class _Attempt:
 
 
 class EngineLevels:
-    def __init__(self, runtime: Runtime, baseline: Baseline) -> None:
+    def __init__(
+        self, runtime: Runtime, baseline: Baseline, tolerances: Mapping[str, float]
+    ) -> None:
+        """`tolerances` are those of single outputs."""
+        self._tolerances = tolerances
         self.runtime, self.baseline = runtime, baseline
         self.tensorrt, self.target = runtime.tensorrt, runtime.target
         self.installation = runtime.tensorrt.installation
@@ -60,7 +65,8 @@ class EngineLevels:
         file, found = trial.file, self.installation
         if found.cannot_build:
             return
-        strict = self._tf32_has_failed or tolerance_for(self.runtime.settings, file) <= EXACT
+        tolerance, outputs = self._tolerance(file), self.baseline.original.model.graph.outputs
+        strict = self._tf32_has_failed or any(tolerance.of(v.name or "") <= EXACT for v in outputs)
         runs = run and self._why_not_run(file) is None
         tf32 = allows_tf32 and not (runs and strict and may_use_tf32(file.model))
         baseline = self.baseline
@@ -125,17 +131,15 @@ class EngineLevels:
 
     def _faults_at_corners(self, trial: Trial) -> Iterator[str]:
         baseline, noises = self.baseline, self._noises(trial)
-        tolerance = tolerance_for(self.runtime.settings, trial.file)
-        limit = max(tolerance, GROSS_ERROR) if trial.file.reduced else tolerance
+        tolerance = self._tolerance(trial.file)
+        limit = tolerance.at_least(GROSS_ERROR) if trial.file.reduced else tolerance
         for sample, corner in enumerate(baseline.corners, len(baseline.samples)):
             try:
                 outputs = trial.as_original(self.tensorrt.run(corner.feeds))
             except EngineFailure as failure:
                 yield f"with {corner.change}, {failure}"
                 return
-            gaps = (
-                replace(gap, sample=sample) for gap in differences([corner.expected], [outputs])
-            )
+            gaps = self._differences(trial, {sample: outputs})
             excess = (
                 g for g in gaps if g.exceeds(limit) and not (trial.file.reduced and g.discrete)
             )
@@ -186,16 +190,28 @@ class EngineLevels:
         if baseline.is_random:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
         claim = f"the engine matches the original on {found.gpu}"
-        gaps = differences(baseline.expected, outputs)
-        tolerance = tolerance_for(self.runtime.settings, trial.file)
+        gaps = self._differences(trial, dict(enumerate(outputs)))
+        tolerance = self._tolerance(trial.file)
         if any(gap.exceeds(tolerance) for gap in gaps) and baseline.repeat_on_one_thread():
-            gaps = differences(baseline.expected, outputs)
+            gaps = self._differences(trial, dict(enumerate(outputs)))
         noises = self._noises(trial)
-        grade = partial(
-            graded, baseline, "run", trial, tolerance=tolerance, claim=claim, noises=noises
-        )
-        suspects = (gap for gap in gaps if gap.exceeds(tolerance))
-        return grade(gaps), {gap.output for gap in suspects if grade([gap]).status != "passed"}
+        graded_step = graded(baseline, "run", trial, gaps, tolerance, claim, noises)
+        return graded_step, unproved(gaps, tolerance, noises)
+
+    def _differences(self, trial: Trial, outputs: Mapping[int, Tensors]) -> list[Difference]:
+        """An FP32 engine that matches throughout needs no search for what to set apart."""
+        for is_strict in (False,) if trial.file.reduced else (True, False):
+            gaps = [
+                g
+                for n, got in outputs.items()
+                for g in self.baseline.differences(n, got, is_strict)
+            ]
+            if not any(gap.exceeds(self._tolerance(trial.file)) for gap in gaps):
+                break
+        return gaps
+
+    def _tolerance(self, file: ModelFile) -> Tolerance:
+        return Tolerance(tolerance_for(self.runtime.settings, file), self._tolerances)
 
     def _why_not_run(self, file: ModelFile) -> str | None:
         unknown = self.baseline.unavailable or file.plugins
@@ -207,8 +223,8 @@ class EngineLevels:
     def _noises(self, trial: Trial) -> list[Noise]:
         """TF32 is allowed for only once its flag is cleared: some releases use it regardless."""
         if trial.file.reduced or self._uses_tf32(trial):
-            return self.baseline.noises
-        return [self.baseline.tf32_noise(trial.file, trial.names), *self.baseline.noises]
+            return self.baseline.relevant_noises
+        return [self.baseline.tf32_noise(trial.file, trial.names), *self.baseline.relevant_noises]
 
     def _excused(self, attempt: _Attempt, trial: Trial, gap: SupportGap, copy: str) -> _Attempt:
         """Only a failure that the gap cannot account for stands. `copy` says what was built."""

@@ -1,6 +1,6 @@
 """Turns measured differences into a step that passed, failed or shows nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from onnxfix.results import Level, Step
@@ -11,6 +11,7 @@ from onnxfix.verification.audit import RuinedTensor
 from onnxfix.verification.compare import (
     NOISE_FACTOR,
     Difference,
+    Tolerance,
     renamed,
     uninformative_outputs,
     worst,
@@ -53,6 +54,8 @@ class Trial:
     """Its engine has the baseline's wide profile."""
     narrowed: str | None = None
     """How the engine failed with that profile, if it then passed with the other."""
+    shares: dict[Level, float] = field(default_factory=dict)
+    """The largest part of its tolerance that an output used."""
 
     def as_original(self, outputs: Tensors) -> Tensors:
         return renamed(outputs, self.names)
@@ -63,19 +66,21 @@ def graded(
     level: Level,
     trial: Trial,
     found: list[Difference],
-    tolerance: float,
+    tolerance: Tolerance,
     claim: str,
     noises: Sequence[Noise],
 ) -> Step:
     """`found` holds the differences on the samples."""
     largest = worst(found)
     error = None if largest.problem else largest.error
+    trial.shares[level] = tolerance.share(found)
     if largest.problem:
         return Step(level=level, status="failed", detail=str(largest))
     excess = [gap for gap in found if gap.exceeds(tolerance)]
     if wrong := [gap for gap in excess if explanation(gap, tolerance, noises) is None]:
         gap = worst(wrong)
-        allowed = max(tolerance, *(NOISE_FACTOR * noise.measure(gap).error for noise in noises))
+        excused = (NOISE_FACTOR * noise.measure(gap).error for noise in noises)
+        allowed = max(tolerance.of(gap.output), *excused)
         detail = f"{gap}, where {allowed:.2g} is allowed"
         return Step(level=level, status="failed", detail=detail, error=error)
     if excess and (noise := explanation(gap := worst(excess), tolerance, noises)):
@@ -86,16 +91,36 @@ def graded(
         claim += f", within {noise.cause} (which alone gives {measured:.2g})"
     if doubt := _doubt(baseline, trial):
         return Step(level=level, status="inconclusive", detail=doubt, error=error)
+    claim += "".join(f"; {remark}" for remark in _set_apart(found, trial))
     return Step(level=level, status="passed", detail=claim, error=error)
 
 
-def explanation(gap: Difference, tolerance: float, noises: Sequence[Noise]) -> Noise | None:
+def unproved(found: list[Difference], tolerance: Tolerance, noises: Sequence[Noise]) -> set[str]:
+    """The outputs that are wrong, or so noisy that a match shows nothing."""
+    return {
+        gap.output
+        for gap in found
+        if gap.exceeds(tolerance)
+        if gap.error > _MEANINGLESS or explanation(gap, tolerance, noises) is None
+    }
+
+
+def explanation(gap: Difference, tolerance: Tolerance, noises: Sequence[Noise]) -> Noise | None:
     """The first harmless cause that accounts for a gap."""
     for noise in noises:
         measured = noise.measure(gap)
         if measured.problem or not gap.exceeds(tolerance, measured):
             return noise
     return None
+
+
+def _set_apart(found: list[Difference], trial: Trial) -> Iterator[str]:
+    parts = [gap.apart for gap in found if gap.apart]
+    for what in dict.fromkeys(part.what for part in parts):
+        gap = worst(part.gap for part in parts if part.what == what)
+        if gap.problem:
+            trial.notes.append(f"At {what}, {gap}. Drop them: multiplying by 0 does not clear it.")
+        yield f"{what} were set apart, where {gap}"
 
 
 def _doubt(baseline: Baseline, trial: Trial) -> str | None:

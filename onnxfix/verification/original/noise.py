@@ -19,7 +19,6 @@ from onnxfix.verification.compare import (
     NOISE_FACTOR,
     SMALLEST_MASK,
     Difference,
-    differences,
     renamed,
     worst,
 )
@@ -50,6 +49,8 @@ class NoiseMeter:
     feeds: Sequence[Tensors]
     expected: Sequence[Tensors]
     sampled: int
+    compare: Callable[[Tensors, Tensors, Tensors], list[Difference]]
+    """Takes an input, its expected results and the actual ones."""
 
     def own_noises(self, model: ir.Model) -> list[Noise]:
         last_bits = cache(partial(self._rounded, _ALL_BUT_THE_LAST_BITS))
@@ -72,8 +73,8 @@ class NoiseMeter:
 
     def tf32(self, names: Mapping[str, str]) -> Noise:
         """Of the model that `open_session` opens, whose outputs `names` renames."""
-        edit = partial(round_operands, bits=TF32_BITS)
-        return self._overall("TF32 rounding", cache(partial(self.effects, edit, names=names)))
+        measured = cache(partial(self.effects, round_to_tf32, names=names))
+        return self._overall("TF32 rounding", measured)
 
     def effects(
         self,
@@ -95,7 +96,7 @@ class NoiseMeter:
                 break
             except WorkerError:
                 continue
-            gaps = differences([expected], [renamed(outputs, names or {})])
+            gaps = self.compare(feeds, expected, renamed(outputs, names or {}))
             found += (replace(gap, sample=sample) for gap in gaps)
         session.discard()
         return found
@@ -132,6 +133,10 @@ class NoiseMeter:
             return Difference(error=error, peak=math.inf if NOISE_FACTOR * error > EXACT else 0)
 
         return Noise(cause, measure)
+
+
+def round_to_tf32(model: ir.Model) -> None:
+    round_operands(model, TF32_BITS)
 
 
 def compute_precisely(model: ir.Model) -> None:
