@@ -1,10 +1,15 @@
 """The part of `apply` that changes precision, after the rules have run."""
 
+from collections.abc import Callable
+
+import onnx_ir as ir
+
 from onnxfix.api.reshaping import Reshaping
 from onnxfix.errors import InputError
 from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph import all_values
 from onnxfix.graph.io.stamp import recorded_precision
+from onnxfix.graph.labels import location_of
 from onnxfix.precision.hazards import hazards
 from onnxfix.precision.search import PrecisionSearch
 from onnxfix.precision.source import DTYPES, can_be_widened
@@ -24,7 +29,7 @@ def convert_unverified(
     outcome: Outcome, reshaping: Reshaping, settings: Settings, target: Target
 ) -> tuple[Outcome, PrecisionReport | None]:
     found = hazards(outcome.model, settings, target)
-    search = _requested(outcome, found, settings, target)
+    search = _requested(outcome, found, settings, target, reshaping.again)
     if search is None:
         outcome.findings += found
         return outcome, None
@@ -44,7 +49,7 @@ def convert_and_verify(
     """
     settings, target = verifier.settings, verifier.runtime.target
     found = hazards(outcome.model, settings, target)
-    search = _requested(outcome, found, settings, target)
+    search = _requested(outcome, found, settings, target, lambda: verifier.subject.model)
     if search is None or outcome.rewrites or verifier.subject is not verifier.original:
         with verifier.runtime.staged(outcome.model) as candidate:
             verdict = verifier.verify(candidate, exact=True, up_to="reference" if search else "run")
@@ -57,11 +62,15 @@ def convert_and_verify(
     search.calibrate(verifier.runtime, verifier.subject.model)
     verdict = search.convert_within_budget(verifier)
     converted, report = _merged(outcome, search, found)
-    failure = verdict.verification.failure
-    if failure is not None and failure.error is not None:
-        message = f"no {report.precision.upper()} plan was found within {settings.budget:g}"
-        advice = "Raise --tolerance, or pass --inputs that are like the real ones."
-        converted.findings.append(FindingKind.MIXED_PRECISION.finding(message, advice=advice))
+    if (shortfall := search.shortfall) is not None:
+        message = f"no {report.precision.upper()} plan was found within the tolerance"
+        converted.findings.append(
+            FindingKind.MIXED_PRECISION.finding(
+                f"{message}: {shortfall.cause}",
+                advice=shortfall.advice,
+                **location_of(shortfall.node),
+            )
+        )
     return converted, verdict, report
 
 
@@ -74,9 +83,15 @@ def _edge_size(mismatch: Mismatch) -> Finding:
 
 
 def _requested(
-    outcome: Outcome, found: list[Finding], settings: Settings, target: Target
+    outcome: Outcome,
+    found: list[Finding],
+    settings: Settings,
+    target: Target,
+    original: Callable[[], ir.Model],
 ) -> PrecisionSearch | None:
-    if settings.precision in (None, recorded_precision(outcome.model)):
+    if settings.keep_fp32 and settings.precision is None:
+        raise InputError("--keep-fp32 needs --precision fp16 or --precision bf16")
+    if settings.precision in (None, recorded_precision(outcome.model)) and not settings.keep_fp32:
         repairable = any(hazard.fix == "safe" for hazard in found)
         return _repair(outcome, settings, target) if repairable else None
     if not can_be_widened(outcome.model):
@@ -85,7 +100,10 @@ def _requested(
             "convert the FP32 model instead"
         )
     assert settings.precision is not None
-    return PrecisionSearch(outcome.model, settings.precision, target)
+    search = PrecisionSearch(outcome.model, settings.precision, target)
+    if settings.keep_fp32:
+        search.keep_fp32(settings.keep_fp32, original())
+    return search
 
 
 def _repair(outcome: Outcome, settings: Settings, target: Target) -> PrecisionSearch | None:

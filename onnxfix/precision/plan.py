@@ -1,7 +1,7 @@
 """Decides the precision of every node."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -19,6 +19,7 @@ from onnxfix.targets import Target
 NO_NARROW_FORM = "has no 16-bit form"
 ALREADY_WIDE = "was FP32 already"
 SAVES_CASTS = "saves casts"
+INFINITE_MASK = "reads a mask that stays infinite"
 
 
 @dataclass
@@ -40,6 +41,8 @@ class Planner:
         """The largest magnitudes in real samples."""
         self.at_least: dict[str, float] = {}
         """Limits raised after an overflow, on any input."""
+        self.at_most: dict[str, float] = {}
+        """Typical sizes lowered after an underflow, on any input."""
         self.promoted: dict[ir.Node, str] = {}
         self.nodes = [node for node in walk(model.graph) if _computes_with_floats(node)]
         reasons = structural_reasons(model)
@@ -53,11 +56,13 @@ class Planner:
     def ranges(self) -> Ranges:
         return Ranges(self.model)
 
-    def keep(self, nodes: Iterable[ir.Node]) -> None:
-        self._fixed = dict.fromkeys(nodes, ALREADY_WIDE) | self._fixed
+    def keep(self, nodes: Iterable[ir.Node], reason: str) -> None:
+        self._fixed = dict.fromkeys(nodes, reason) | self._fixed
 
     def extent(self, value: ir.Value) -> Extent:
         found = self.ranges.extent(value, self.peaks)
+        if 0 < (ceiling := self.at_most.get(value.name or "", 0)) < found.typical:
+            found = replace(found, typical=ceiling)
         floor = self.at_least.get(value.name or "", 0)
         return replace(found, limit=floor, basis="assumed") if floor > found.limit else found
 
@@ -71,14 +76,22 @@ class Planner:
             else:
                 narrow, refused = Scaling(extent, self.ranges.clamps).solve(nodes)
                 wide |= refused
-            if not (stranded := _not_worth_casts(list(narrow))):
+            unmasked = dict.fromkeys(self._after_infinite_masks(narrow), INFINITE_MASK)
+            stranded = unmasked or dict.fromkeys(_not_worth_casts(list(narrow)), SAVES_CASTS)
+            if not stranded:
                 break
-            wide |= dict.fromkeys(stranded, SAVES_CASTS)
+            wide |= stranded
         if self.dtype == ir.DataType.BFLOAT16:
             clamps = dict.fromkeys(self.ranges.clamps, 1e30)  # -3.4e38 would round to infinity
         else:
             clamps = self.ranges.clamps
         return Plan(self.dtype, narrow, wide, {u: c for u, c in clamps.items() if u[0] in narrow})
+
+    def _after_infinite_masks(self, narrow: Collection[ir.Node]) -> Iterator[ir.Node]:
+        """Only a 16-bit node makes its mask finite. A row of infinities would give NaN."""
+        for value, masks in self.ranges.masks_in.items():
+            if any(node not in narrow for node, _ in masks):
+                yield from (reader for reader in value.consumers() if reader in narrow)
 
 
 def _computes_with_floats(node: ir.Node) -> bool:

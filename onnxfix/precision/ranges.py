@@ -39,6 +39,7 @@ from onnxfix.precision.weights import HUGE, summarize, tensor_of
 
 SAMPLED_HEADROOM = 256
 """A flan-t5 tensor has been seen to grow 190 times from one batch of text to the next."""
+_LEAST_HEADROOM = 16
 _TYPICAL_INTEGER = 4
 _TYPICAL_COUNT = 256
 
@@ -89,7 +90,20 @@ class Ranges:
         limit = known.peak if known.mask else peak * SAMPLED_HEADROOM
         if bound <= max(limit, ROOMY):
             return Extent(bound, "proved", typical, bound)
+        if peak * _LEAST_HEADROOM <= known.peak <= ROOMY < limit:  # they bear the assumption out
+            return Extent(known.peak, "assumed", typical, bound)
         return Extent(limit, "sampled", typical, bound)
+
+    def without_masks(self, peaks: Mapping[str, float]) -> dict[str, float]:
+        """The peaks, with those of masked scores taken from the scores alone."""
+        found = dict(peaks)
+        for value in self.masks_in:
+            node = value.producer()
+            if node is not None and value.name in found:
+                scores = (v for i, v in data_inputs(node).items() if (node, i) not in self._masks)
+                unmasked = sum(found.get(v.name or "", self[v].peak) for v in scores)
+                found[value.name] = min(found[value.name], unmasked)
+        return found
 
     def _visit(self, graph: ir.Graph) -> None:
         for node in graph:

@@ -1,20 +1,26 @@
 """Plans, converts and verifies, and promotes to FP32 what verification finds fault with."""
 
 import math
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from onnxfix.graph import label
 from onnxfix.graph.io.stamp import record_precision
+from onnxfix.precision import remedies
 from onnxfix.precision.calibration import measure_peaks
-from onnxfix.precision.operators import data_inputs
-from onnxfix.precision.plan import Planner
+from onnxfix.precision.keeping import ASKED_FOR, nodes_to_keep
+from onnxfix.precision.mending import nodes_to_mend
+from onnxfix.precision.plan import ALREADY_WIDE, Plan, Planner
+from onnxfix.precision.remedies import MARGIN, Remedy, Shortfall, is_engine_fault, reason_for
 from onnxfix.precision.retyping import retype
-from onnxfix.precision.sensitivity import regions_to_promote
 from onnxfix.precision.source import DTYPES, admit_bf16, source_of
 from onnxfix.precision.summary import summarize
+from onnxfix.precision.trials import Trials, open_trials
 from onnxfix.progress import announce
+from onnxfix.results import Level
 from onnxfix.results.precision import PrecisionReport
 from onnxfix.runtime.inputs.samples import user_samples
 from onnxfix.runtime.runtime import Runtime
@@ -24,12 +30,22 @@ from onnxfix.targets import Target
 from onnxfix.verification.audit import Harm, RuinedTensor
 from onnxfix.verification.verifier import Verdict, Verifier
 
-# The simulation must stay within this share of the budget: engines and other inputs differ.
-_MARGIN = 0.7
-# The search for regions tries few samples, so it aims a little lower.
-_AIM = 0.6
-_MAX_ROUNDS = 8
+_MENDINGS, _PROMOTIONS, _ENGINE_TRIES = 3, 3, 3
+# A try that leaves more of the engine's error than this shows that promotion is no cure.
+_PROGRESS = 0.85
 _HEADROOM_AFTER_OVERFLOW = 16
+
+Found = TypeVar("Found")
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    plan: Plan
+    model: ir.Model
+    origins: dict[str, ir.Node]
+    promoted: dict[ir.Node, str]
+    tf32_error: float | None
+    """Set if the search switched TF32 off: the error that would remain with it."""
 
 
 class PrecisionSearch:
@@ -45,109 +61,210 @@ class PrecisionSearch:
             admit_bf16(self._source.model, target)
         self._planner = Planner(self._source.model, DTYPES[precision], target)
         if repair:
-            self._planner.keep(n for n in self._planner.nodes if n not in self._source.was_narrow)
+            wide = (node for node in self._planner.nodes if node not in self._source.was_narrow)
+            self._planner.keep(wide, ALREADY_WIDE)
         self._samples = 0
         self._is_pinned = not target.has_strong_typing
+        self._mendings = self._promotions = 0
+        self._has_measured = False
+        self._tf32_error: float | None = None
+        self.shortfall: Shortfall | None = None
+        """Why the search failed, unless a build did."""
+
+    @property
+    def model(self) -> ir.Model:
+        return self._current.model
 
     @property
     def report(self) -> PrecisionReport:
-        return summarize(self._planner, self._plan, self._precision, self._samples)
+        return summarize(self._planner, self._current.plan, self._precision, self._samples)
+
+    def keep_fp32(self, patterns: Sequence[str], original: ir.Model) -> None:
+        self._planner.keep(nodes_to_keep(patterns, self._source.model, original), ASKED_FOR)
 
     def calibrate(self, runtime: Runtime, original: ir.Model) -> None:
         """Only real samples count as evidence that a tensor is small."""
         if runtime.settings.has_samples and self._precision == "fp16":
             announce("measuring ranges")
             samples = user_samples(runtime.settings, original)
-            self._planner.peaks, self._samples = measure_peaks(runtime, self._source.model, samples)
+            peaks, self._samples = measure_peaks(runtime, self._source.model, samples)
+            self._planner.peaks = self._planner.ranges.without_masks(peaks)
 
-    def apply_plan(self) -> None:
-        self._plan = self._planner.plan()
-        self.model, self._origins = retype(self._source.model, self._plan, self._source.interface)
-        record_precision(self.model, self._precision)
+    def apply_plan(self, plan: Plan | None = None) -> None:
+        plan = plan or self._planner.plan()
+        model, origins = retype(self._source.model, plan, self._source.interface)
+        record_precision(model, self._precision)
         if self._is_pinned:
-            shorten_pins(self.model)
+            shorten_pins(model)
+        self._current = _Conversion(plan, model, origins, self._planner.promoted, self._tf32_error)
 
     def convert_within_budget(self, verifier: Verifier) -> Verdict:
+        """If no engine is right, the result is the smallest plan that passed in simulation."""
         self.apply_plan()
-        for rounds_left in reversed(range(_MAX_ROUNDS)):
+        verdict = self._simulate_and_verify(verifier)
+        first_miss: tuple[_Conversion, Verdict] | None = None
+        previous = math.inf
+        for tries_left in reversed(range(_ENGINE_TRIES)):
+            if verdict.failed == "run":
+                first_miss = first_miss or (self._current, verdict)
+                error = _error(verdict, "run", verifier)
+                is_retried = error < _PROGRESS * previous and tries_left > 0
+                is_retried = is_retried and self._after_run(error, verifier)
+                is_fault = is_engine_fault(error, _error(verdict, "reference", verifier))
+                previous = 0 if is_fault else error
+            else:
+                is_retried = (
+                    verdict.failed == "build" and tries_left > 0 and self._after_build(verdict)
+                )
+            if not is_retried:
+                break
+            verdict = self._simulate_and_verify(verifier)
+        if verdict.failed is not None and first_miss is not None:
+            self._restore(first_miss[0], verifier)
+            verdict = first_miss[1]
+        self.shortfall = self._explain(verdict, verifier)
+        return self._with_tf32_note(verdict)
+
+    def _simulate_and_verify(self, verifier: Verifier) -> Verdict:
+        """Only a plan that the simulation has no more to say about is built."""
+        passed: _Conversion | None = None
+        while True:
             with verifier.runtime.staged(self.model) as candidate:
                 verdict = verifier.verify(candidate, exact=False, up_to="reference")
-                if rounds_left and self._improve(verdict, verifier):
+                passed = self._current if verdict.failed is None else passed
+                if self._mend(verdict.ruined_tensors, verifier) or self._reduce(verdict, verifier):
                     continue
                 if verdict.failed is None:
-                    verdict = verifier.verify(candidate, exact=False)
-            if (
-                verdict.failed is None
-                or not rounds_left
-                or not self._after_engine(verdict, verifier)
-            ):
-                break
-        return verdict
+                    self.shortfall = None
+                    return verifier.verify(candidate, exact=False)
+            if passed is None:
+                return verdict
+            # A plan within the budget is better than none, even if it leaves no margin.
+            self._restore(passed, verifier)
+            self._mendings, self._promotions, passed = _MENDINGS, _PROMOTIONS, None
 
-    def _improve(self, verdict: Verdict, verifier: Verifier) -> bool:
-        """Whether the simulation led to a new plan."""
-        if verdict.ruined_tensors and self._mend(verdict.ruined_tensors[0], verifier):
-            return True
-        step, budget = verdict.verification.steps[0], verifier.settings.budget
-        error = step.error if step.error is not None else math.inf if verdict.failed else 0
-        # Beyond the budget a step can only pass on quantisation's noise, which no promotion cures.
-        if error <= _MARGIN * budget or (error > budget and verdict.failed is None):
+    def _mend(self, ruined: Sequence[RuinedTensor], verifier: Verifier) -> bool:
+        """Whether the ruined tensors led to a new plan."""
+        if not ruined or self._mendings >= _MENDINGS:
             return False
-        return self._cut_error(verifier, _AIM * budget / min(error, 1))
-
-    def _after_engine(self, verdict: Verdict, verifier: Verifier) -> bool:
-        failure = verdict.verification.failure
-        assert failure is not None
-        if failure.level == "build":
-            named = [node for node in self._plan.narrow if label(node) == failure.node]
-            # TensorRT-RTX fails on some casts at a loop's boundary, and names no node.
-            inner = [n for n in self._plan.narrow if n.graph is not self._source.model.graph]
-            reasons = dict.fromkeys(named or inner, "TensorRT does not build it otherwise")
-            return self._promote(reasons, even_all=True)
-        if failure.level == "run" and failure.error is not None:
-            return self._cut_error(verifier, _MARGIN * verifier.settings.budget / failure.error)
-        return False
-
-    def _mend(self, ruined: RuinedTensor, verifier: Verifier) -> bool:
-        if ruined.harm == Harm.OVERFLOW and not self._planner.at_least:
-            # Any input, even a generated one, is evidence that a tensor can be large.
-            samples = verifier.baseline.samples
-            peaks, _ = measure_peaks(verifier.runtime, self._source.model, samples)
-            finite = {name: peak for name, peak in peaks.items() if math.isfinite(peak)}
-            self._planner.at_least = {n: p * _HEADROOM_AFTER_OVERFLOW for n, p in finite.items()}
-            self.apply_plan()
+        self._mendings += 1
+        if ruined[0].harm != Harm.LOST_DIGITS and self._learn_ranges(verifier):
             return True
-        node = self._origins.get(ruined.tensor)
-        if node is None or (ruined.harm == Harm.LOST_DIGITS and node.op_type not in ("Add", "Sub")):
-            return False  # the cause lies upstream, where the search for regions finds it
-        sources = (value.producer() for value in data_inputs(node).values())
-        nodes = [
-            *(n for n in sources if n in self._plan.narrow and ruined.harm != Harm.OVERFLOW),
-            node,
-        ]
-        reason = f"{ruined.tensor!r} {ruined.harm} ({ruined.evidence})"
-        return self._promote(dict.fromkeys(filter(None, nodes), reason))
+        return self._promote(nodes_to_mend(ruined, self._current.origins, self._current.plan))
 
-    def _cut_error(self, verifier: Verifier, keep: float) -> bool:
-        if not self._plan.narrow:
+    def _learn_ranges(self, verifier: Verifier) -> bool:
+        """Any input, even a generated one, is evidence that a tensor can be large, or tiny."""
+        if self._has_measured:
             return False
+        self._has_measured, planner = True, self._planner
+        announce("measuring ranges")
+        peaks, _ = measure_peaks(verifier.runtime, self._source.model, verifier.baseline.samples)
+        peaks = planner.ranges.without_masks(peaks)
+        planner.at_most = {name: peak for name, peak in peaks.items() if math.isfinite(peak)}
+        planner.at_least = {n: p * _HEADROOM_AFTER_OVERFLOW for n, p in planner.at_most.items()}
+        if (plan := planner.plan()).narrow == self._current.plan.narrow:
+            return False
+        self.apply_plan(plan)
+        return True
+
+    def _reduce(self, verdict: Verdict, verifier: Verifier) -> bool:
+        """Whether the simulated error led to a new plan."""
+        error, budget = _error(verdict, "reference", verifier), verifier.budget.general
+        # Beyond the budget a step can only pass on the model's own noise, which no promotion cures.
+        if verdict.failed is None and not MARGIN * budget < error <= budget:
+            return False
+        if self._promotions >= _PROMOTIONS:
+            return False
+        self._promotions += 1
+        tf32 = verifier.allows_tf32
+        return self._follow(verifier, lambda t: remedies.for_simulation(t, error, budget, tf32))
+
+    def _after_run(self, error: float, verifier: Verifier) -> bool:
+        budget = verifier.budget.general
+        return error < math.inf and self._follow(
+            verifier, lambda trials: remedies.for_engine(trials, error, budget)
+        )
+
+    def _after_build(self, verdict: Verdict) -> bool:
+        failure, narrow = verdict.verification.failure, self._current.plan.narrow
+        named = [node for node in narrow if failure and label(node) == failure.node]
+        # TensorRT-RTX fails on some casts at a loop's boundary, and names no node.
+        inner = [node for node in narrow if node.graph is not self._source.model.graph]
+        reasons = dict.fromkeys(named or inner, "TensorRT does not build it otherwise")
+        return self._promote(reasons, even_all=True)
+
+    def _follow(self, verifier: Verifier, find: Callable[[Trials], Remedy | Shortfall]) -> bool:
+        """Whether the remedy that `find` gives changed anything."""
+        remedy = self._in_trials(verifier, find)
+        if not isinstance(remedy, Remedy):
+            self.shortfall = remedy
+            return False
+        if remedy.tf32_error is not None:
+            self._tf32_error, verifier.allows_tf32 = remedy.tf32_error, False
+            self._current = replace(self._current, tf32_error=remedy.tf32_error)
+        reasons = {node: reason_for(region) for region in remedy.regions for node in region.nodes}
+        return self._promote(reasons) or remedy.tf32_error is not None
+
+    def _in_trials(self, verifier: Verifier, find: Callable[[Trials], Found]) -> Found | None:
+        plan, masks_in = self._current.plan, self._planner.ranges.masks_in
+        if not plan.narrow or verifier.baseline.unavailable:
+            return None
         try:
-            with verifier.runtime.staged(self._source.model) as source:
-                open_session = partial(verifier.runtime.session, source)
-                regions = regions_to_promote(
-                    self._plan, open_session, verifier.baseline.samples, keep
-                )
+            with open_trials(verifier, self._source.model, plan, masks_in) as trials:
+                return find(trials)
         except WorkerError:
-            return False
-        reason = "rounding there alone gives an error of {:.2g}"
-        return self._promote({n: reason.format(r.error) for r in regions for n in r.nodes})
+            return None
 
     def _promote(self, reasons: dict[ir.Node, str], even_all: bool = False) -> bool:
         """Move nodes to FP32. Without `even_all`, it refuses to leave no 16-bit node."""
+        if not reasons:
+            return False
         before = self._planner.promoted
         self._planner.promoted = before | reasons
-        if not reasons or not (even_all or self._planner.plan().narrow):
+        if not (plan := self._planner.plan()).narrow and not even_all:
             self._planner.promoted = before
             return False
-        self.apply_plan()
+        self.apply_plan(plan)
         return True
+
+    def _restore(self, conversion: _Conversion, verifier: Verifier) -> None:
+        if self._tf32_error is not None and conversion.tf32_error is None:
+            self._tf32_error, verifier.allows_tf32 = None, True
+        self._current, self._planner.promoted = conversion, conversion.promoted
+
+    def _explain(self, verdict: Verdict, verifier: Verifier) -> Shortfall | None:
+        failure = verdict.verification.failure
+        if failure is None or verdict.failed not in ("precision", "run"):
+            return None
+        error = _error(verdict, failure.level, verifier)
+        simulated, in_engine = _error(verdict, "reference", verifier), verdict.failed == "run"
+        is_floor = self.shortfall is not None and self.shortfall.is_floor
+        if in_engine and is_engine_fault(error, simulated) and not is_floor:
+            return remedies.engine_fault(simulated, self._source.model, failure.detail)
+        for ruined in verdict.ruined_tensors[:1] if not in_engine else ():
+            if ruined.harm != Harm.LOST_DIGITS and ruined.tensor in self._current.origins:
+                return Shortfall(str(ruined), self._current.origins[ruined.tensor])
+        budget = verifier.budget.general
+        return (
+            self.shortfall
+            or self._in_trials(verifier, lambda t: remedies.blame(t, error, budget, in_engine))
+            or Shortfall(
+                failure.detail, remedies.maker_of_output(self._source.model, failure.detail)
+            )
+        )
+
+    def _with_tf32_note(self, verdict: Verdict) -> Verdict:
+        """The verifier's own note speaks of TF32 alone, which may be within the budget."""
+        if self._tf32_error is None:
+            return verdict
+        note = f"With TF32 the error would be {self._tf32_error:.2g}, so it must be off."
+        others = (note for note in verdict.verification.notes if not note.startswith("TF32"))
+        return replace(verdict, verification=replace(verdict.verification, notes=(*others, note)))
+
+
+def _error(verdict: Verdict, level: Level, verifier: Verifier) -> float:
+    """That of an output with a tolerance of its own is scaled to the general one."""
+    step = next(step for step in verdict.verification.steps if step.level == level)
+    if step.error is None:
+        return math.inf if step.status == "failed" else 0
+    return verdict.shares[level] * verifier.budget.general

@@ -1,121 +1,143 @@
-"""Finds the regions whose rounding accounts for most of the error.
+"""Finds the regions whose rounding accounts for most of the error, in few trials.
 
-One session serves every trial: an extra input switches each node's rounding on or off.
+Independent errors add in squares. So the error of each region alone predicts what any choice of
+them leaves, and only the final choice has to be tried.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import is_constant, walk
-from onnxfix.graph.editing.edit import take_over
+from onnxfix.graph import is_constant, stored
 from onnxfix.graph.traits import NORMS
-from onnxfix.precision.operators import HEAVY, data_inputs, float_outputs
-from onnxfix.precision.plan import Plan
-from onnxfix.progress import announce
-from onnxfix.runtime.cpu import Session
-from onnxfix.runtime.inputs.samples import Tensors
-from onnxfix.runtime.simulation.rounding import bare_node, round_trip
-from onnxfix.verification.compare import differences, worst
+from onnxfix.precision.operators import HEAVY, data_inputs
 
-_SWITCHES = "onnxfix/switches"
-_FIRST_REGIONS = 8
+Measure = Callable[[Sequence[ir.Node]], float]
+"""The error with rounding in these nodes alone."""
+
+_FIRST_REGIONS = 4
 _SPLITS = 12
+_CORRECTIONS = 4
 _HEAVY_COST = 8
-_RETRIED = 4
-_SAMPLES_TRIED = 4
+# A region that costs this share of the whole is not worth the trials that would narrow it down.
+_CHEAP = 0.02
+# As a share of the goal. It takes a hundred such regions to fill it.
+_NEGLIGIBLE = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     nodes: list[ir.Node]
     error: float
     """With rounding in these nodes alone."""
-
-    @property
-    def cost(self) -> int:
-        """Products take the most time in FP32."""
-        return sum(_HEAVY_COST if node.op_type in HEAVY else 1 for node in self.nodes)
+    cost: float
+    """Its share of what the whole model would lose in FP32, in time and in size."""
 
     @property
     def worth(self) -> float:
-        """Independent errors add in squares."""
         return self.error**2 / self.cost
 
 
-def regions_to_promote(
-    plan: Plan, open_session: Callable[..., Session], samples: Sequence[Tensors], keep: float
-) -> list[Region]:
-    """The cheapest regions found without which at most the share `keep` of the error remains."""
-    session = open_session(edit=lambda model: _add_switches(model, plan))
-    trials = _Trials(list(plan.narrow), session, samples)
-    goal = keep * min(trials.error(plan.narrow), 1)
-    regions = [trials.region(nodes) for nodes in _first_regions(list(plan.narrow))]
-    for _ in range(_SPLITS):
-        divisible = [region for region in regions if len(region.nodes) > 1]
-        largest = max(divisible, key=lambda region: region.error, default=None)
-        if largest is None or largest.error < goal / 4:
-            break
-        middle = len(largest.nodes) // 2
-        regions.remove(largest)
-        regions += map(trials.region, (largest.nodes[:middle], largest.nodes[middle:]))
-    regions.sort(key=lambda region: region.worth, reverse=True)
+class Sensitivity:
+    """What is known of the error that `nodes` cause on one sample."""
 
-    def suffices(promoted: Sequence[Region]) -> bool:
-        rest = (region for region in regions if region not in promoted)
-        return trials.error([node for region in rest for node in region.nodes]) <= goal
+    def __init__(self, nodes: list[ir.Node], measure: Measure) -> None:
+        self._nodes, self._measure, self._costs = nodes, measure, _costs(nodes)
+        self._regions = [self._region(part) for part in self._first_parts()]
 
-    too_few, enough = 0, len(regions)
-    while enough - too_few > 1:
-        count = (too_few + enough) // 2
-        if suffices(regions[:count]):
-            enough = count
-        else:
-            too_few = count
-    chosen = regions[:enough]
-    for region in sorted(chosen[:-1], key=lambda region: region.cost, reverse=True)[:_RETRIED]:
-        if suffices(fewer := [other for other in chosen if other is not region]):
-            chosen = fewer
-    session.discard()
-    return chosen
+    def regions_to_promote(self, goal: float) -> list[Region] | None:
+        """Cheap regions without which the error is within `goal`. None if it takes them all."""
+        for _ in range(_SPLITS):
+            if (region := self._worth_splitting(goal)) is None:
+                break
+            self._split(region, goal)
+        aim = goal
+        for _ in range(_CORRECTIONS):
+            chosen = self._cheapest(aim, goal)
+            rest = [region for region in self._regions if region not in chosen]
+            if not rest:
+                return None
+            error = self._measure([node for region in rest for node in region.nodes])
+            if error <= goal:
+                return sorted(chosen, key=lambda region: region.error, reverse=True)
+            if all(region.error <= _NEGLIGIBLE * goal for region in rest):
+                return None
+            aim = _together(rest) * max(0.95 * goal / error, 0.5)
+        return None
+
+    def culprit(self) -> Region:
+        """The one node that does most harm, as far as halving shows."""
+        region = max(self._regions, key=lambda region: region.error)
+        while len(region.nodes) > 1:
+            first, second = _runs(region.nodes, 2, dict.fromkeys(region.nodes, 1))
+            half = self._region(first)
+            is_most = half.error**2 >= region.error**2 / 2
+            region = half if is_most else max(half, self._region(second), key=lambda r: r.error)
+        return region
+
+    def _cheapest(self, aim: float, goal: float) -> list[Region]:
+        """The regions to promote so that the others are predicted to stay within `aim`."""
+        rest = [region for region in self._regions if region.error <= _NEGLIGIBLE * goal]
+        for region in sorted(self._regions, key=lambda region: region.worth):
+            if region not in rest and _together([*rest, region]) <= aim:
+                rest.append(region)
+        return [region for region in self._regions if region not in rest]
+
+    def _worth_splitting(self, goal: float) -> Region | None:
+        chosen = self._cheapest(goal, goal)
+        divisible = [region for region in chosen if len(region.nodes) > 1]
+        if len(chosen) == len(self._regions):  # look for any part that can stay
+            return min(divisible, key=lambda region: region.error, default=None)
+        costly = (region for region in divisible if region.cost > _CHEAP)
+        return max(costly, key=lambda region: region.cost, default=None)
+
+    def _split(self, region: Region, goal: float) -> None:
+        nodes, others = _runs(region.nodes, 2, self._costs)
+        first = self._region(nodes)
+        # The difference is good enough where it is either small or most of the error.
+        is_sure = region.error < 1.5 * goal or first.error < region.error / 4 < math.inf
+        left = math.sqrt(max(region.error**2 - first.error**2, 0)) if is_sure else None
+        is_noise = left is not None and left < region.error / 2
+        second = self._region(others, None if is_noise else left)
+        at = self._regions.index(region)
+        self._regions[at : at + 1] = first, second
+
+    def _region(self, nodes: list[ir.Node], error: float | None = None) -> Region:
+        error = self._measure(nodes) if error is None else error
+        return Region(nodes, error, sum(self._costs[node] for node in nodes))
+
+    def _first_parts(self) -> list[list[ir.Node]]:
+        """The residual stream, which is cheap in FP32 only as a whole, and runs of the others."""
+        sums = set(filter(_is_residual_sum, self._nodes))
+        norms = {n for n in self._nodes if n.op_type in NORMS and sums & {*n.predecessors()}}
+        stream = [node for node in self._nodes if node in sums or node in norms]
+        others = [node for node in self._nodes if node not in sums and node not in norms]
+        return [part for part in (stream, *_runs(others, _FIRST_REGIONS, self._costs)) if part]
 
 
-class _Trials:
-    """Runs with some regions rounded, on the sample with the largest error."""
-
-    def __init__(self, nodes: list[ir.Node], session: Session, samples: Sequence[Tensors]) -> None:
-        self._nodes, self._session = nodes, session
-        cases = ((feeds, self._run(feeds, ())) for feeds in samples[:_SAMPLES_TRIED])
-        self._case = max(cases, key=lambda case: self._error(case, nodes))
-
-    def region(self, nodes: list[ir.Node]) -> Region:
-        announce(f"measuring the error of {len(nodes)} node(s)")
-        return Region(nodes, self.error(nodes))
-
-    def error(self, rounding: Collection[ir.Node]) -> float:
-        return self._error(self._case, rounding)
-
-    def _error(self, case: tuple[Tensors, Tensors], rounding: Collection[ir.Node]) -> float:
-        feeds, exact = case
-        return worst(differences([exact], [self._run(feeds, rounding)])).error
-
-    def _run(self, feeds: Tensors, rounding: Collection[ir.Node]) -> Tensors:
-        chosen = set(rounding)
-        return self._session.run({**feeds, _SWITCHES: np.array([n in chosen for n in self._nodes])})
+def _together(regions: Iterable[Region]) -> float:
+    return math.hypot(*(region.error for region in regions))
 
 
-def _first_regions(nodes: list[ir.Node]) -> list[list[ir.Node]]:
-    """The residual stream, which is cheap in FP32 only as a whole, and runs of the other nodes."""
-    sums = {node for node in nodes if _is_residual_sum(node)}
-    stream = [n for n in nodes if n in sums or (n.op_type in NORMS and sums & {*n.predecessors()})]
-    in_stream = set(stream)
-    others = [node for node in nodes if node not in in_stream]
-    length = math.ceil(len(others) / _FIRST_REGIONS) or 1
-    runs = [others[start : start + length] for start in range(0, len(others), length)]
-    return [stream, *runs] if stream else runs
+def _costs(nodes: list[ir.Node]) -> dict[ir.Node, float]:
+    """Half for time, of which products take most, and half for the size of the weights."""
+    times = [_HEAVY_COST if node.op_type in HEAVY else 1 for node in nodes]
+    weights = (map(stored, data_inputs(node).values()) for node in nodes)
+    sizes = [sum(tensor.size for tensor in own if tensor is not None) for own in weights]
+    time, size = sum(times), sum(sizes) or 1
+    return {n: (t / time + s / size) / 2 for n, t, s in zip(nodes, times, sizes, strict=True)}
+
+
+def _runs(nodes: list[ir.Node], count: int, costs: dict[ir.Node, float]) -> list[list[ir.Node]]:
+    """`count` runs of about equal cost, or one for each node if those are fewer."""
+    if len(nodes) <= count:
+        return [[node] for node in nodes]
+    totals = list(itertools.accumulate(costs[node] for node in nodes))
+    end = 1 + min(range(len(nodes) - count + 1), key=lambda i: abs(totals[i] - totals[-1] / count))
+    return [nodes[:end], *(_runs(nodes[end:], count - 1, costs) if count > 1 else ())]
 
 
 def _is_residual_sum(node: ir.Node) -> bool:
@@ -124,45 +146,3 @@ def _is_residual_sum(node: ir.Node) -> bool:
         return False
     feeds_softmax = any(reader.op_type == "Softmax" for reader in node.successors())
     return not feeds_softmax and any(len(value.consumers()) > 1 for value in operands)
-
-
-def _add_switches(model: ir.Model, plan: Plan) -> None:
-    """`model` is a copy of the one that was planned."""
-    switches = ir.Value(
-        name=_SWITCHES, type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([None])
-    )
-    model.graph.inputs.append(switches)
-    copies = {node.outputs[0].name: node for node in walk(model.graph)}
-    for index, (original, shifts) in enumerate(plan.narrow.items()):
-        if (node := copies.get(original.outputs[0].name)) is None or node.graph is None:
-            continue
-        position = bare_node(model, "Constant", value=ir.Tensor(np.array(index, np.int64)))
-        switch = bare_node(model, "Gather", switches, position.outputs[0])
-        node.graph.insert_before(node, [position, switch])
-        for i, value in data_inputs(node).items():
-            if (original, i) not in plan.clamps:
-                made = _switched(
-                    model, value, switch.outputs[0], plan.dtype, shifts.inputs.get(i, 0)
-                )
-                node.graph.insert_before(node, made)
-                node.replace_input_with(i, made[-1].outputs[0])
-        for value in float_outputs(node):
-            made = _switched(model, value, switch.outputs[0], plan.dtype, shifts.output)
-            reads = [(n, i) for n in made for i, source in enumerate(n.inputs) if source is value]
-            node.graph.insert_after(node, made)
-            take_over(value, made[-1].outputs[0])
-            for reader, i in reads:
-                reader.replace_input_with(i, value)
-
-
-def _switched(
-    model: ir.Model, value: ir.Value, switch: ir.Value, dtype: ir.DataType, shift: int
-) -> list[ir.Node]:
-    nodes = []
-    if shift:
-        factor = bare_node(model, "Constant", value=ir.Tensor(np.array(2.0**shift, np.float32)))
-        nodes += [factor, bare_node(model, "Div", value, factor.outputs[0])]
-    nodes += round_trip(model, nodes[-1].outputs[0] if shift else value, dtype)
-    if shift:
-        nodes.append(bare_node(model, "Mul", nodes[-1].outputs[0], factor.outputs[0]))
-    return [*nodes, bare_node(model, "Where", switch, nodes[-1].outputs[0], value)]

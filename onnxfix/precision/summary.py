@@ -22,7 +22,7 @@ Key = TypeVar("Key")
 def summarize(planner: Planner, plan: Plan, precision: str, samples: int) -> PrecisionReport:
     wide = [(plan.wide[node], node) for node in planner.nodes if node in plan.wide]
     kept = _grouped(pair for pair in wide if pair[1] not in planner.promoted)
-    promoted = _grouped((planner.promoted[n], n) for _, n in wide if n in planner.promoted)
+    promoted = _grouped((reason, node) for node, reason in planner.promoted.items())
     shifted = _grouped((shifts.output, node) for node, shifts in plan.narrow.items())
     bases = _grouped((_basis(planner, plan, node), node) for node in plan.narrow)
     clamping = {node for node, _ in plan.clamps}

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +9,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, attribute, operator, opset_of, subgraphs
 from onnxfix.graph.names import names_of
 from onnxfix.graph.traits import CONTROL_FLOW
-from onnxfix.runtime.simulation.rounding import bare_node
+from onnxfix.runtime.simulation.rounding import Chain, bare_node
 
 PEAKS = "onnxfix/peaks"
 SKETCH = "onnxfix/sketch/"
@@ -101,24 +100,20 @@ class Probes:
         return self._constants[items]
 
 
-class _Chain:
+class _Chain(Chain):
     """Nodes that run as soon as a value exists, so that it need not be kept."""
 
     def __init__(self, model: ir.Model, value: ir.Value) -> None:
-        self._model, self._value = model, value
-        self._nodes: list[ir.Node] = []
-
-    def add(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        self._nodes.append(bare_node(self._model, op_type, *inputs, **attributes))
-        return self._nodes[-1].outputs[0]
+        super().__init__(model)
+        self._value = value
 
     def insert(self) -> None:
         graph, source = self._value.graph, self._value.producer()
         assert graph is not None
         if source is None:
-            graph.extend(self._nodes)
+            graph.extend(self.nodes)
         else:
-            graph.insert_after(source, self._nodes)
+            graph.insert_after(source, self.nodes)
 
 
 def _export(graph: ir.Graph, value: ir.Value, name: str | None = None) -> None:

@@ -7,6 +7,7 @@ to FP32, and each tensor that was narrow is cast there and back, which rounds as
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, all_values, attribute, operator, opset_of, walk
@@ -23,7 +24,8 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_p
 _PRODUCTS = dict.fromkeys(PRODUCTS, 2) | dict.fromkeys(RECURRENT | {"Attention"}, 3)
 """How many of the first inputs are multiplied."""
 # Rounding a rounded number changes nothing, so leaving these common ones out only saves time.
-_ROUND_NOTHING = SELECTIONS - GATHERS - {"Tile"} | {"Constant", "Gather", "Relu"}
+ROUND_NOTHING = SELECTIONS - GATHERS - {"Tile"} | {"Constant", "Gather", "Relu"}
+ELU_FAMILY = ("Elu", "Selu", "Celu")
 ALL_QUANTIZERS = QUANTIZERS | {f"com.microsoft.DynamicQuantize{op}" for op in ("MatMul", "LSTM")}
 
 
@@ -75,7 +77,7 @@ def simulate(model: ir.Model, tf32: bool = False) -> list[Rounding]:
     """
     narrow = widen(model)
     if tf32:
-        products = (node for node in walk(model.graph) if operator(node) in _PRODUCTS)
+        products = filter(is_product, walk(model.graph))
         _round_inputs(
             model, [node for node in products if node.outputs[0] not in narrow], TF32_BITS
         )
@@ -90,7 +92,7 @@ def simulate(model: ir.Model, tf32: bool = False) -> list[Rounding]:
         for node in list(walk(model.graph))
         for value in node.outputs
         if value in narrow and is_used(value) and isinstance(value.type, ir.TensorType)
-        if operator(node) not in _ROUND_NOTHING
+        if operator(node) not in ROUND_NOTHING
     ]
 
 
@@ -112,6 +114,26 @@ def bare_node(model: ir.Model, op_type: str, *inputs: ir.Value, **attributes: An
     )
 
 
+class Chain:
+    """Collects bare nodes, which are not yet in a graph. A number stands for an FP32 constant."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self.nodes: list[ir.Node] = []
+
+    def add(self, op_type: str, *operands: ir.Value | float, **attributes: Any) -> ir.Value:
+        inputs = [v if isinstance(v, ir.Value) else self.constant(np.float32(v)) for v in operands]
+        self.nodes.append(bare_node(self._model, op_type, *inputs, **attributes))
+        return self.nodes[-1].outputs[0]
+
+    def constant(self, number: np.generic) -> ir.Value:
+        return self.add("Constant", value=ir.Tensor(np.array(number)))
+
+    def rounded(self, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+        self.nodes += round_trip(self._model, x, dtype)
+        return self.nodes[-1].outputs[0]
+
+
 def round_operands(model: ir.Model, bits: int) -> None:
     """Round the operands of matrix products to `bits` significant bits, as TF32 does.
 
@@ -124,26 +146,43 @@ def round_operands(model: ir.Model, bits: int) -> None:
 
 def _round_inputs(model: ir.Model, nodes: list[ir.Node], bits: int) -> None:
     for node in nodes:
-        op = Builder(model, node)
-        for position, value in enumerate(node.inputs[: _PRODUCTS.get(operator(node), 1)]):
-            if value is not None and value.dtype == _FLOAT:
-                # On TensorRT-RTX 1.4, MatMul rounds, and some convolution kernels drop the bits.
-                drops = bits == TF32_BITS and node.op_type.startswith("Conv")
-                shortened = (_truncated if drops else _nearest)(op(value), bits)
-                node.replace_input_with(position, shortened.value)
-        op.insert_before(node)
+        assert node.graph is not None
+        for position, value in multiplied_inputs(node).items():
+            chain = Chain(model)
+            node.replace_input_with(position, shortened(chain, value, node, bits))
+            node.graph.insert_before(node, chain.nodes)
 
 
-def _nearest(x: Expr, bits: int) -> Expr:
-    scaled = x * float(2 ** (24 - bits) + 1)  # Veltkamp's splitting
-    return scaled - (scaled - x)
+def is_product(node: ir.Node) -> bool:
+    """Whether an engine may compute it in TF32."""
+    return operator(node) in _PRODUCTS
 
 
-def _truncated(x: Expr, bits: int) -> Expr:
-    nearest = _nearest(x, bits)
-    too_large = (abs(nearest) > abs(x)).cast(_FLOAT)
+def multiplied_inputs(node: ir.Node) -> dict[int, ir.Value]:
+    operands = enumerate(node.inputs[: _PRODUCTS.get(operator(node), 1)])
+    return {i: value for i, value in operands if value is not None and value.dtype == _FLOAT}
+
+
+def shortened(chain: Chain, x: ir.Value, reader: ir.Node, bits: int = TF32_BITS) -> ir.Value:
+    """`x` with `bits` significant bits."""
+    # On TensorRT-RTX 1.4, MatMul rounds, and some convolution kernels drop the bits.
+    drops = bits == TF32_BITS and reader.op_type.startswith("Conv")
+    result = (_truncated if drops else _nearest)(chain, x, bits)
+    result.type, result.shape = x.type, x.shape
+    return result
+
+
+def _nearest(chain: Chain, x: ir.Value, bits: int) -> ir.Value:
+    scaled = chain.add("Mul", x, 2 ** (24 - bits) + 1)  # Veltkamp's splitting
+    return chain.add("Sub", scaled, chain.add("Sub", scaled, x))
+
+
+def _truncated(chain: Chain, x: ir.Value, bits: int) -> ir.Value:
+    add, nearest = chain.add, _nearest(chain, x, bits)
+    too_large = add("Cast", add("Greater", add("Abs", nearest), add("Abs", x)), to=int(_FLOAT))
     # This takes off 0.7 to 1.4 steps, wherever the number lies between two powers of two.
-    return _nearest(nearest * (1 - too_large * (1.4 * 2.0**-bits)), bits)
+    factor = add("Sub", 1, add("Mul", too_large, 1.4 * 2.0**-bits))
+    return _nearest(chain, add("Mul", nearest, factor), bits)
 
 
 def _is_read_tensor(value: ir.Value) -> bool:
@@ -170,7 +209,7 @@ def _rounded(x: Expr, dtype: ir.DataType) -> Expr:
 
 def _as_tensorrt_computes(node: ir.Node, op: Builder, dtype: ir.DataType) -> Expr | None:
     """Operators whose inner rounding matters: the Elu family rounds exp(x) before subtracting 1."""
-    if operator(node) not in ("Elu", "Selu", "Celu"):
+    if operator(node) not in ELU_FAMILY:
         return None
     x, alpha = op.input(0), attribute(node, "alpha")
     n = op.Min(x, 0) / (alpha if node.op_type == "Celu" else 1)

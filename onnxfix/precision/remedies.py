@@ -1,0 +1,147 @@
+"""Turns an error that is too large into nodes to promote, or into the reason why none would do."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+
+import onnx_ir as ir
+
+from onnxfix.precision.sensitivity import Region, Sensitivity
+from onnxfix.precision.trials import Case, Nodes, Trials
+
+MARGIN = 0.7
+"""The simulation must stay within this share of the budget: engines and other inputs differ."""
+# Trials differ a little from the simulation, so they aim lower.
+_AIM = 0.6
+# Engines have been two to three times as far off as the simulation.
+_FAULT_RATIO = 8
+# The least share of the simulated error that one try leaves, for an engine that missed the budget.
+_AFTER_MISS, _AFTER_FAULT = 0.25, 0.5
+_WIDEN = "Raise --tolerance, or pass --inputs that are like the real ones."
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """Why no plan is within the budget."""
+
+    cause: str
+    node: ir.Node | None
+    advice: str = _WIDEN
+    is_floor: bool = False
+    """No plan at all can be, on this engine."""
+
+
+@dataclass
+class Remedy:
+    regions: list[Region] = field(default_factory=list)
+    tf32_error: float | None = None
+    """Set if TF32 must be off: the error that would remain with it."""
+
+
+def is_engine_fault(in_engine: float, simulated: float) -> bool:
+    return in_engine > _FAULT_RATIO * simulated
+
+
+def for_simulation(
+    trials: Trials, error: float, budget: float, allows_tf32: bool
+) -> Remedy | Shortfall:
+    """`error` is what the simulation found."""
+    tf32 = trials.products if allows_tf32 else []
+    cases = trials.cases(tf32)
+    # Where the trials see less than the simulation did, their goal is lower in proportion.
+    seen = min(cases[0].planned, 1) / min(error, 1)
+    if is_engine_fault(1, seen):
+        return Shortfall(
+            "the simulation's error is not that of rounding alone", _culprit(cases[0]).nodes[0]
+        )
+    scale = budget * min(seen, 1)
+    remedy = _promote(cases, _AIM * scale, MARGIN * scale)
+    if isinstance(remedy, Shortfall):
+        return remedy
+    rest = _without(trials.narrow, remedy.regions)
+    if len(set(tf32) - set(rest)) and (coarse := cases[0].error(rest, tf32)) > MARGIN * scale:
+        remedy.tf32_error = coarse
+    return remedy
+
+
+def for_engine(trials: Trials, error: float, budget: float) -> Remedy | Shortfall:
+    """`error` is the engine's, with TF32 off. Some releases use it for matrices all the same."""
+    case = trials.cases(())[0]
+    if floor := _tf32_floor(case, error, budget):
+        return floor
+    least = _AFTER_FAULT if is_engine_fault(error, case.planned) else _AFTER_MISS
+    goal = case.planned * max(MARGIN * budget / error, least)
+    return _promote([case], goal, goal)
+
+
+def blame(trials: Trials, error: float, budget: float, in_engine: bool) -> Shortfall:
+    """For a search that has run out of tries."""
+    case = trials.cases(())[0]
+    return (in_engine and _tf32_floor(case, error, budget)) or _most_harmful(_culprit(case))
+
+
+def engine_fault(simulated: float, model: ir.Model, detail: str) -> Shortfall:
+    return Shortfall(
+        f"the engine is far more wrong than rounding accounts for ({simulated:.2g} in simulation), "
+        "in the output of this node",
+        maker_of_output(model, detail),
+        "TensorRT computes this node or an earlier one wrongly. `onnxfix diagnose` finds which.",
+    )
+
+
+def maker_of_output(model: ir.Model, detail: str) -> ir.Node | None:
+    """Of the output that a step's `detail` names, or else of the first."""
+    outputs = sorted(model.graph.outputs, key=lambda value: repr(value.name) not in detail)
+    return next(filter(None, (value.producer() for value in outputs)), None)
+
+
+def _promote(cases: list[Case], goal: float, enough: float) -> Remedy | Shortfall:
+    """What serves the worst sample mostly serves the others."""
+    remedy = Remedy()
+    for case in (case for case in cases if case.planned > goal):
+        rest = _without(case.trials.narrow, remedy.regions)
+        if case.error(rest) <= enough:
+            continue
+        sensitivity = Sensitivity(rest, case.error)
+        if (regions := sensitivity.regions_to_promote(goal)) is None:
+            return _most_harmful(sensitivity.culprit())
+        remedy.regions += regions
+    return remedy
+
+
+def _without(nodes: Nodes, regions: list[Region]) -> list[ir.Node]:
+    promoted = {node for region in regions for node in region.nodes}
+    return [node for node in nodes if node not in promoted]
+
+
+def _tf32_floor(case: Case, error: float, budget: float) -> Shortfall | None:
+    """If TF32 in the matrix products that are FP32 already accounts for the engine's error."""
+    narrow = case.trials.narrow
+    wide = [n for n in case.trials.products if n not in narrow and not n.op_type.startswith("Conv")]
+    floor = case.error((), wide) if wide else 0
+    if floor <= MARGIN * budget or is_engine_fault(error, floor):
+        return None
+    return Shortfall(
+        f"TF32 in the FP32 matrix products alone gives {_described(floor)}, "
+        "and some releases use it even when it is switched off",
+        Sensitivity(wide, partial(case.error, ())).culprit().nodes[0],
+        "Raise --tolerance, or build with a release that can do without TF32.",
+        is_floor=True,
+    )
+
+
+def _culprit(case: Case) -> Region:
+    return Sensitivity(list(case.trials.narrow), case.error).culprit()
+
+
+def _most_harmful(culprit: Region) -> Shortfall:
+    cause = f"rounding does most harm in one node, which alone gives {_described(culprit.error)}"
+    return Shortfall(cause, culprit.nodes[0])
+
+
+def reason_for(region: Region) -> str:
+    return f"rounding there alone gives {_described(region.error)}"
+
+
+def _described(error: float) -> str:
+    return f"an error of {error:.2g}" if error < math.inf else "NaN, infinity or another shape"
