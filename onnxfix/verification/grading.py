@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from onnxfix.results import Level, Step
 from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import BuildPlan
 from onnxfix.verification.audit import RuinedTensor
 from onnxfix.verification.compare import (
@@ -47,6 +48,8 @@ class Trial:
     """What the simulation found inside the model."""
     precision: Step | None = None
     plan: BuildPlan | None = None
+    failure: EngineFailure | None = None
+    """How the last build, or its engine, failed."""
     varied: int = 0
     """How many variations the last comparison on the CPU ran."""
     tolerated: list[Mismatch] = field(default_factory=list)
@@ -56,6 +59,8 @@ class Trial:
     """How the engine failed with that profile, if it then passed with the other."""
     shares: dict[Level, float] = field(default_factory=dict)
     """The largest part of its tolerance that an output used."""
+    noise: float | None = None
+    """What rounding alone gives, if the last engine matched only within that."""
 
     def as_original(self, outputs: Tensors) -> Tensors:
         return renamed(outputs, self.names)
@@ -69,11 +74,13 @@ def graded(
     tolerance: Tolerance,
     claim: str,
     noises: Sequence[Noise],
+    has_inner_evidence: bool = False,
 ) -> Step:
-    """`found` holds the differences on the samples."""
+    """`found` holds the differences on the samples. With `has_inner_evidence`, some are of tensors
+    that prove something even if no output does."""
     largest = worst(found)
     error = None if largest.problem else largest.error
-    trial.shares[level] = tolerance.share(found)
+    trial.shares[level], trial.noise = tolerance.share(found), None
     if largest.problem:
         return Step(level=level, status="failed", detail=str(largest))
     excess = [gap for gap in found if gap.exceeds(tolerance)]
@@ -88,8 +95,9 @@ def graded(
         if gap.error > _MEANINGLESS:
             detail = f"{gap}, but {noise.cause} alone gives {measured:.2g}"
             return Step(level=level, status="inconclusive", detail=detail, error=error)
+        trial.noise = measured if level == "run" else trial.noise
         claim += f", within {noise.cause} (which alone gives {measured:.2g})"
-    if doubt := _doubt(baseline, trial):
+    if doubt := _doubt(baseline, trial, has_inner_evidence):
         return Step(level=level, status="inconclusive", detail=doubt, error=error)
     claim += "".join(f"; {remark}" for remark in _set_apart(found, trial))
     return Step(level=level, status="passed", detail=claim, error=error)
@@ -123,7 +131,7 @@ def _set_apart(found: list[Difference], trial: Trial) -> Iterator[str]:
         yield f"{what} were set apart, where {gap}"
 
 
-def _doubt(baseline: Baseline, trial: Trial) -> str | None:
+def _doubt(baseline: Baseline, trial: Trial, has_inner_evidence: bool) -> str | None:
     """Why a match would prove nothing."""
     if baseline.doubt:
         return baseline.doubt
@@ -132,9 +140,9 @@ def _doubt(baseline: Baseline, trial: Trial) -> str | None:
     outputs = {name for sample in baseline.expected for name in sample}
     blank = uninformative_outputs(baseline.expected)
     stuck = [name for name in baseline.unresponsive if name not in blank]
-    if len(blank) == len(outputs):
+    if len(blank) == len(outputs) and not has_inner_evidence:
         return "the original's outputs are all zero, empty or NaN on these inputs; pass --inputs"
-    if len(blank) + len(stuck) == len(outputs):
+    if len(blank) + len(stuck) == len(outputs) and not has_inner_evidence:
         return "the original's outputs are the same for every input that was tried; pass --inputs"
     if blank:
         trial.notes.append(f"Inconclusive, being all zero, empty or NaN: {', '.join(blank)}.")

@@ -1,6 +1,7 @@
 """Judges candidates against one original, at each level of verification."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Literal
@@ -17,6 +18,7 @@ from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.simulation.rounding import may_use_tf32
+from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import BuildPlan
 from onnxfix.verification.audit import Audit, RuinedTensor
 from onnxfix.verification.compare import EXACT, Tolerance, renamed
@@ -38,8 +40,11 @@ class Verdict:
     plan: BuildPlan | None = None
     """How the engine was built, if one was tried."""
     tolerated: tuple[Mismatch, ...] = ()
+    engine_failure: EngineFailure | None = None
     shares: Mapping[Level, float] = field(default_factory=dict)
     """For each level that compared results, the largest part of its tolerance that any used."""
+    noise: float | None = None
+    """What rounding alone gives, if the engine matched only within that."""
 
 
 class Verifier:
@@ -128,8 +133,16 @@ class Verifier:
         failed: Check | None = None
         if failure is not None:
             failed = check if failure.level == "reference" else failure.level
-        ruined, tolerated = (*trial.ruined_tensors,), (*trial.tolerated,)
-        return Verdict(verification, failed, ruined, trial.plan, tolerated, dict(trial.shares))
+        return Verdict(
+            verification,
+            failed,
+            (*trial.ruined_tensors,),
+            trial.plan,
+            (*trial.tolerated,),
+            trial.failure,
+            dict(trial.shares),
+            trial.noise,
+        )
 
     def budget_used(self, model: ir.Model) -> Callable[[Tensors, Tensors, Tensors], float]:
         """Measures as the verdict does, for a `model` whose outputs may have been renamed.
@@ -142,6 +155,28 @@ class Verifier:
         return lambda feeds, exact, rounded: self.budget.share(
             compare(feeds, renamed(exact, names), renamed(rounded, names))
         )
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether the installed TensorRT is another than the target."""
+        return self._engines.stands_in
+
+    @cached_property
+    def original_failure(self) -> Step | None:
+        """How the original fails to build, or its engine to match, if it does."""
+        announce("trying the original's engine")
+        with self.runtime.staged(self.subject.model) as file:
+            trial, runs = self._trial(file), "run" in self.levels
+            self._engines.start(trial, runs, self.allows_tf32)
+            return Verification(steps=(*self._engines.finish(trial, runs),)).failure
+
+    @contextmanager
+    def without_engines(self) -> Iterator[None]:
+        levels, self.levels = self.levels, LEVELS[:1]
+        try:
+            yield
+        finally:
+            self.levels = levels
 
     def judge(self, check: Check) -> Callable[[ir.Model], str | None]:
         """One check alone, for bisection."""

@@ -1,0 +1,109 @@
+"""Heals the result of `apply`, and has it verified."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from onnxfix.diagnosis.engine.measurements import telling_ratio
+from onnxfix.diagnosis.pieces import computed
+from onnxfix.diagnosis.sampled_model import SampledModel
+from onnxfix.graph.io.load import load
+from onnxfix.healing.cures import Cure, cured
+from onnxfix.healing.findings import KIND, cures_made, hidden_fault, uncured
+from onnxfix.healing.search import CureSearch, Progress
+from onnxfix.progress import announce, narrating
+from onnxfix.results import Finding
+from onnxfix.rewrite.runner import Outcome, Rewrite
+from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.simulation.rounding import has_reduced_precision
+from onnxfix.verification.compare import EXACT
+from onnxfix.verification.selections.decisions import find_decisions
+from onnxfix.verification.verifier import Verdict, Verifier
+
+
+@dataclass(frozen=True)
+class Healed:
+    outcome: Outcome
+    verdict: Verdict
+    cures: tuple[Cure, ...] = ()
+
+
+def with_cures(outcome: Outcome, model: ir.Model, changes: Sequence[Finding]) -> Outcome:
+    rewrites = [*outcome.rewrites, Rewrite(KIND.value, None, tuple(changes))]
+    return Outcome(model, rewrites, outcome.findings)
+
+
+def is_suspicious(verdict: Verdict, model: ir.Model) -> bool:
+    """Whether an engine that passed is further off than its simulation, as when a residual path
+    dilutes a wrong tensor."""
+    steps, is_reduced = verdict.verification.steps, has_reduced_precision(model)
+    if verdict.verification.level != "run":
+        return False
+    error, predicted = steps[-1].error or 0, steps[0].error if is_reduced else verdict.noise
+    return bool(predicted) and error > max(EXACT, telling_ratio(is_reduced) * (predicted or 0))
+
+
+@dataclass(frozen=True)
+class Healer:
+    verifier: Verifier
+    banned: Collection[Rewrite]
+    """The rewrites that were undone."""
+
+    @narrating()
+    def heal(self, outcome: Outcome, verdict: Verdict) -> Healed:
+        """`verdict` failed at `build` or `run`, or is suspicious. If no cure is verified, the
+        outcome comes back with a finding."""
+        failure, baseline = verdict.verification.failure, self.verifier.baseline
+        announce(
+            f"level {failure.level} fails, so looking for a cure: {failure.detail}"
+            if failure
+            else "the engine is further off than simulated rounding, so looking inside it"
+        )
+        with baseline.runtime.staged(outcome.model) as staged:
+            sampled = SampledModel.of(baseline, ModelFile(staged.path, load(staged.path)))
+            tf32 = verdict.plan is None or verdict.plan.tf32
+            sampled = replace(sampled, tf32=tf32, is_scrutinised=failure is None)
+            progress = self._search(outcome.model, sampled, verdict)
+        if progress.cured and (healed := self._verified(outcome, verdict, progress, sampled)):
+            return healed
+        if progress.cured and progress.fault is None:
+            progress.fault, last = progress.cured[0]
+            progress.tried = [last]
+        if failure is not None:
+            outcome.findings.append(uncured(progress, failure, outcome.model, self.verifier))
+        else:
+            outcome.findings += hidden_fault(progress)
+        return Healed(outcome, verdict)
+
+    def _cured(self, model: ir.Model, cures: Sequence[Cure]) -> ir.Model:
+        runtime = self.verifier.runtime
+        return cured(model, cures, runtime.target, runtime.settings, self.banned)
+
+    def _search(self, model: ir.Model, sampled: SampledModel, verdict: Verdict) -> Progress:
+        runtime, known = self.verifier.runtime, verdict.engine_failure
+        # What follows a selection may differ for no fault, so its inputs are looked at too.
+        cuts = (cut for found in find_decisions(self.verifier.subject.model) for cut in found.cuts)
+        probes = tuple(dict.fromkeys(filter(computed(sampled.graph).__contains__, cuts)))
+        search = CureSearch(model, sampled, self._cured, runs=verdict.failed != "build")
+        may_hang = known is not None and known.is_hang
+        with runtime.tensorrt.searching(runtime.settings.heal_timeout, may_hang):
+            return search.run(known, probes)
+
+    def _verified(
+        self, outcome: Outcome, before: Verdict, progress: Progress, sampled: SampledModel
+    ) -> Healed | None:
+        announce("verifying the cured model")
+        model = self._cured(outcome.model, progress.cures)
+        with self.verifier.runtime.staged(model) as candidate:
+            after = self.verifier.verify(candidate, exact=False)
+        has_run = after.verification.status("run") == "passed"
+        changes = cures_made(progress, sampled.milliseconds() if has_run else None)
+        healed = Healed(with_cures(outcome, model, changes), after, (*progress.cures,))
+        if before.failed is None:
+            errors = [verdict.verification.steps[-1].error or 0 for verdict in (before, after)]
+            return healed if has_run and errors[1] < errors[0] else None
+        if (before.failed, after.failed) == ("build", "run"):
+            further = self.heal(healed.outcome, after)
+            return replace(further, cures=(*healed.cures, *further.cures))
+        return healed if after.failed is None else None
