@@ -17,7 +17,8 @@ def nodes_to_mend(
     damage = {origins[item.tensor]: item for item in ruined if item.tensor in origins}
     reasons: dict[ir.Node, str] = {}
     for node, item in damage.items():
-        if item.harm == Harm.LOST_DIGITS and node.op_type not in ("Add", "Sub"):
+        cancels = item is ruined[0] and node.op_type in ("Add", "Sub")
+        if item.harm == Harm.LOST_DIGITS and not cancels:
             continue  # the cause lies upstream, where the search for regions finds it
         if any(source in damage for source in reach(_sources(node), _sources_of_copy)):
             continue

@@ -42,14 +42,11 @@ def is_engine_fault(in_engine: float, simulated: float) -> bool:
     return in_engine > _FAULT_RATIO * simulated
 
 
-def for_simulation(
-    trials: Trials, error: float, budget: float, allows_tf32: bool
-) -> Remedy | Shortfall:
-    """`error` is what the simulation found."""
+def for_simulation(trials: Trials, budget: float, allows_tf32: bool) -> Remedy | Shortfall:
     tf32 = trials.products if allows_tf32 else []
     cases = trials.cases(tf32)
     # Where the trials see less than the simulation did, their goal is lower in proportion.
-    seen = min(cases[0].planned, 1) / min(error, 1)
+    seen = min(cases[0].planned, 1) / min(trials.simulated, 1)
     if is_engine_fault(1, seen):
         return Shortfall(
             "the simulation's error is not that of rounding alone", _culprit(cases[0]).nodes[0]

@@ -67,6 +67,7 @@ class PrecisionSearch:
         self._is_pinned = not target.has_strong_typing
         self._mendings = self._promotions = 0
         self._has_measured = False
+        self._simulated = 0.0
         self._tf32_error: float | None = None
         self.shortfall: Shortfall | None = None
         """Why the search failed, unless a build did."""
@@ -131,6 +132,7 @@ class PrecisionSearch:
         while True:
             with verifier.runtime.staged(self.model) as candidate:
                 verdict = verifier.verify(candidate, exact=False, up_to="reference")
+                self._simulated = _error(verdict, "reference", verifier)
                 passed = self._current if verdict.failed is None else passed
                 if self._mend(verdict.ruined_tensors, verifier) or self._reduce(verdict, verifier):
                     continue
@@ -169,7 +171,7 @@ class PrecisionSearch:
 
     def _reduce(self, verdict: Verdict, verifier: Verifier) -> bool:
         """Whether the simulated error led to a new plan."""
-        error, budget = _error(verdict, "reference", verifier), verifier.budget.general
+        error, budget = self._simulated, verifier.budget.general
         # Beyond the budget a step can only pass on the model's own noise, which no promotion cures.
         if verdict.failed is None and not MARGIN * budget < error <= budget:
             return False
@@ -177,7 +179,7 @@ class PrecisionSearch:
             return False
         self._promotions += 1
         tf32 = verifier.allows_tf32
-        return self._follow(verifier, lambda t: remedies.for_simulation(t, error, budget, tf32))
+        return self._follow(verifier, lambda t: remedies.for_simulation(t, budget, tf32))
 
     def _after_run(self, error: float, verifier: Verifier) -> bool:
         budget = verifier.budget.general
@@ -210,7 +212,9 @@ class PrecisionSearch:
         if not plan.narrow or verifier.baseline.unavailable:
             return None
         try:
-            with open_trials(verifier, self._source.model, plan, masks_in) as trials:
+            with open_trials(
+                verifier, self._source.model, plan, masks_in, self._simulated
+            ) as trials:
                 return find(trials)
         except WorkerError:
             return None

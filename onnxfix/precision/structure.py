@@ -8,18 +8,22 @@ from onnxfix.graph import attribute, is_constant, operator, producer, scalar, st
 from onnxfix.graph.analysis.squares import SQUARE_REDUCTIONS, is_peak_exponent, square_to_root
 from onnxfix.graph.proto.weights import is_large
 from onnxfix.graph.scopes import all_graphs, subgraphs, walk
-from onnxfix.graph.traits import NORMS, QUANTIZERS, ROUNDINGS, SIZE_READERS
+from onnxfix.graph.traits import GATHERS, NORMS, QUANTIZERS, ROUNDINGS, SCATTERS, SIZE_READERS
 from onnxfix.graph.walks import reach, search_back, sources_of
 from onnxfix.precision.operators import COPIES, HEAVY, data_inputs, float_outputs, is_float
 
 STATISTICS = "norm statistics"
 INDEX = "becomes an index or a shape"
+SELECTION = "decides a selection"
+AFTER_INDEX = "follows from coordinates or ranked scores"
 POSITION = "position code"
 QUANTISED = "quantised"
 INTEGERS = "computed from integers and constants"
 DIVISION = "divides by a run-time value"
 
 _DISCONTINUOUS = ROUNDINGS | {"Mod", "NonMaxSuppression", "OneHot", "Range"}
+_CHOOSERS = dict.fromkeys((*GATHERS, *SCATTERS, "Compress"), 1) | {"NonZero": 0, "TopK": 0}
+"""The position of the input that says which elements are taken."""
 _COORDINATES = {
     **dict.fromkeys(("GridSample", "MaxRoiPool", "RoiAlign", "Upsample"), (1,)),
     "DeformConv": (2,),
@@ -52,7 +56,13 @@ def structural_reasons(model: ir.Model) -> dict[ir.Node, str]:
         if _divides_by_variable(node):
             guards = map(_guard_of, reach(node.inputs[-1:], _guarded_by, guarded))
             give(DIVISION, [node, *filter(None, guards)])
-    return dict.fromkeys(_without_data(model, nodes), INTEGERS) | reasons
+    choices = (
+        node.inputs[_CHOOSERS[node.op_type]] for node in nodes if operator(node) in _CHOOSERS
+    )
+    reasons = dict.fromkeys(_without_data(model, nodes), INTEGERS) | reasons
+    give(SELECTION, _arithmetic_behind(choices, learned, set(), through_tests=True))
+    give(AFTER_INDEX, _arithmetic_after(nodes, reasons))
+    return reasons
 
 
 def _readers_through_moves(node: ir.Node, seen: set[ir.Value]) -> Iterator[ir.Node]:
@@ -88,20 +98,42 @@ def _after_products(nodes: list[ir.Node]) -> set[ir.Value]:
 
 
 def _arithmetic_behind(
-    values: Iterable[ir.Value | None], learned: set[ir.Value], seen: set[ir.Node]
+    values: Iterable[ir.Value | None],
+    learned: set[ir.Value],
+    seen: set[ir.Node],
+    through_tests: bool = False,
 ) -> Iterator[ir.Node]:
-    """As far back as the layers of the network, whose results are approximate anyway."""
+    """As far back as the layers of the network, whose results are approximate anyway.
+
+    With `through_tests` it also follows integers and booleans, to the floats that were compared.
+    """
 
     def makers(values: Iterable[ir.Value | None]) -> Iterator[ir.Node]:
-        for node in filter(None, (v.producer() for v in values if v is not None and is_float(v))):
-            is_layer = node.op_type in HEAVY or node.op_type in NORMS
-            if not is_layer or learned.isdisjoint(data_inputs(node).values()):
+        followed = (v for v in values if v is not None and (through_tests or is_float(v)))
+        for node in filter(None, (value.producer() for value in followed)):
+            is_learned = _is_layer(node) and not learned.isdisjoint(data_inputs(node).values())
+            if not is_learned and node.op_type not in SIZE_READERS:
                 yield node
 
     def sources(node: ir.Node) -> Iterator[ir.Node]:
         return makers([*node.inputs, *(v for body in subgraphs(node) for v in body.outputs)])
 
     return reach(makers(values), sources, seen)
+
+
+def _arithmetic_after(nodes: list[ir.Node], reasons: dict[ir.Node, str]) -> Iterator[ir.Node]:
+    """A difference of two coordinates would lose the digits that they were kept in FP32 for."""
+    exact = {node for node, reason in reasons.items() if reason in (INDEX, SELECTION)}
+    for node in (node for node in nodes if not _is_layer(node)):
+        sources = {v.producer() for v in data_inputs(node).values() if not is_constant(v)}
+        others = (source for source in sources if source not in exact)
+        if sources & exact and all(n is not None and reasons.get(n) == INTEGERS for n in others):
+            exact.add(node)
+            yield node
+
+
+def _is_layer(node: ir.Node) -> bool:
+    return node.op_type in HEAVY or node.op_type in NORMS
 
 
 def _divides_by_variable(node: ir.Node) -> bool:

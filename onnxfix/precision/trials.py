@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfix.graph import attribute, operator, walk
+from onnxfix.precision.holding import Holding
 from onnxfix.precision.masks import Use
 from onnxfix.precision.operators import data_inputs, float_outputs
 from onnxfix.precision.plan import Plan
@@ -26,7 +27,6 @@ from onnxfix.runtime.simulation.rounding import (
 )
 from onnxfix.runtime.simulation.switches import SWITCHES, Change, Switches
 from onnxfix.runtime.worker import WorkerDied, WorkerError
-from onnxfix.verification.compare import renamed
 from onnxfix.verification.interface import original_output_names
 from onnxfix.verification.verifier import Verifier
 
@@ -36,52 +36,78 @@ Condition = Callable[[Nodes, Nodes], bool]
 
 
 class Trials:
-    """`masks_in` holds the masks that have joined each tensor of scores."""
+    """`masks_in` holds the masks that have joined each tensor of scores. `simulated` is the error
+    that verification found in the whole plan."""
 
     def __init__(
-        self, verifier: Verifier, file: ModelFile, plan: Plan, masks_in: Mapping[ir.Value, set[Use]]
+        self,
+        verifier: Verifier,
+        file: ModelFile,
+        plan: Plan,
+        masks_in: Mapping[ir.Value, set[Use]],
+        simulated: float,
     ) -> None:
         baseline = self._baseline = verifier.baseline
         self._model, self._plan, self._masks_in = file.model, plan, masks_in
-        self._budget, self._budget_used = verifier.budget.general, verifier.budget_used(file.model)
+        self._budget, self._budget_used = verifier.budget, verifier.budget_used(file.model)
         self._names, _ = original_output_names(baseline.original.model, file.model)
         self.narrow: Nodes = plan.narrow
         self.products = [node for node in walk(file.model.graph) if is_product(node)]
+        self.simulated = simulated
         self._conditions: list[Condition] = []
-        self.session = baseline.open(file, edit=self._add_switches, original_names=self._names)
+        self._exact: dict[int, Tensors] = {}
         self._runs = 0
+        self.session = baseline.open(file, edit=self._add_switches, original_names=self._names)
 
     def cases(self, tf32: Nodes) -> list["Case"]:
-        """Every sample, from the one that the whole plan suits least."""
-        own_names = {old: new for new, old in self._names.items()}
+        """Every sample, from the one that the whole plan suits least.
+
+        A verdict replays the decisions only if it has to. So they are held only if that comes
+        nearer to its error.
+        """
+        options = [self._cases(tf32, is_held) for is_held in {False, self._holding.has_choices}]
+        return min(options, key=lambda cases: _distance(cases[0].planned, self.simulated))
+
+    def _cases(self, tf32: Nodes, is_held: bool) -> list["Case"]:
         cases = (
-            Case(self, n, self.error(n, renamed(expected, own_names), self._plan.narrow, tf32))
-            for n, expected in enumerate(self._baseline.expected)
+            Case(self, sample, is_held, self.error(sample, is_held, self.narrow, tf32))
+            for sample in range(len(self._baseline.samples))
         )
         return sorted(cases, key=lambda case: case.planned, reverse=True)
 
-    def error(self, sample: int, exact: Tensors, narrow: Nodes, tf32: Nodes) -> float:
-        """That of an output with a tolerance of its own is scaled to the general one."""
-        feeds = self._baseline.samples[sample]
+    def error(self, sample: int, is_held: bool, narrow: Nodes, tf32: Nodes) -> float:
+        """Not against the original's results, whose own noise would count towards every region.
+
+        That of an output with a tolerance of its own is scaled to the general one.
+        """
+        if sample not in self._exact:
+            self._exact[sample] = self._run(sample, False, (), ())
+        feeds, exact, holding = self._baseline.samples[sample], self._exact[sample], self._holding
         try:
-            return self._budget * self._budget_used(feeds, exact, self.run(sample, narrow, tf32))
+            rounded = self._run(sample, is_held, narrow, tf32)
         except WorkerDied:
             raise
         except WorkerError:  # rounding has changed a shape or an index
             return math.inf
+        used = self._budget_used(feeds, holding.outputs(exact), holding.outputs(rounded))
+        if is_held:
+            used = max(used, holding.budget_used(self._budget, exact, rounded))
+        return self._budget.general * used
 
-    def run(self, sample: int, narrow: Nodes, tf32: Nodes) -> Tensors:
+    def _run(self, sample: int, is_held: bool, narrow: Nodes, tf32: Nodes) -> Tensors:
         self._runs += 1
         announce(f"trying {len(narrow)} node(s) in 16 bits (trial {self._runs})")
         narrow, tf32 = set(narrow), set(tf32)
-        switches = np.array([is_on(narrow, tf32) for is_on in self._conditions], bool)
-        feeds = {**self._baseline.samples[sample], SWITCHES: switches}
-        return self.session.run(feeds)
+        given = self._holding.feeds(self._exact[sample] if is_held else {})
+        roundings = [is_on(narrow, tf32) for is_on in self._conditions]
+        switches = np.array(roundings + [is_held] * len(given), bool)
+        return self.session.run({**self._baseline.samples[sample], **given, SWITCHES: switches})
 
     def _add_switches(self, model: ir.Model) -> None:
         """`model` is a copy of the one that was planned."""
         copies = {_key(node): node for node in walk(model.graph)}
         pairs = [(n, copies[_key(n)]) for n in walk(self._model.graph) if _key(n) in copies]
+        self._holding = Holding(model, self._baseline.original.model, self._names)
         switches = Switches(model)
         for node, copy in pairs:
             for position, value in data_inputs(node).items():
@@ -92,6 +118,8 @@ class Trials:
                 if change := self._change_to_result(node, value):
                     switches.after(copy, copy.outputs[node.outputs.index(value)], change)
                     self._conditions.append(partial(self._rounds_result, node, value))
+        for node, choice, change in self._holding.changes():
+            switches.after(node, choice, change)
 
     def _changes_to_operand(
         self, node: ir.Node, position: int, value: ir.Value
@@ -136,29 +164,35 @@ class Case:
 
     trials: Trials
     sample: int
+    is_held: bool
     planned: float
     """The error of the whole plan."""
 
     def error(self, narrow: Nodes, tf32: Nodes = ()) -> float:
-        return self.trials.error(self.sample, self._exact, narrow, tf32)
-
-    @cached_property
-    def _exact(self) -> Tensors:
-        """Not the original's results, whose own noise would count towards every region."""
-        return self.trials.run(self.sample, (), ())
+        return self.trials.error(self.sample, self.is_held, narrow, tf32)
 
 
 @contextmanager
 def open_trials(
-    verifier: Verifier, model: ir.Model, plan: Plan, masks_in: Mapping[ir.Value, set[Use]]
+    verifier: Verifier,
+    model: ir.Model,
+    plan: Plan,
+    masks_in: Mapping[ir.Value, set[Use]],
+    simulated: float,
 ) -> Iterator[Trials]:
     announce("preparing trials")
     with verifier.runtime.staged(model) as file:
-        trials = Trials(verifier, file, plan, masks_in)
+        trials = Trials(verifier, file, plan, masks_in, simulated)
         try:
             yield trials
         finally:
             trials.session.discard()
+
+
+def _distance(first: float, second: float) -> float:
+    """The ratio of two errors, the larger over the smaller."""
+    small, large = sorted(min(error, 1) for error in (first, second))
+    return large / small if small else math.inf
 
 
 def _key(node: ir.Node) -> tuple[str | None, ...]:

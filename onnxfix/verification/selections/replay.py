@@ -93,7 +93,10 @@ class Replay:
 
     def compare(self, feeds: Tensors, expected: Tensors, actual: Tensors) -> list[Difference]:
         gaps = self._relevance.differences(feeds, expected, actual)
-        return [self._at_cut(g, expected, actual) if g.output in self._cuts else g for g in gaps]
+        return [
+            at_cut(self._cuts[g.output], g, expected, actual) if g.output in self._cuts else g
+            for g in gaps
+        ]
 
     def outputs(self, sample: int) -> Tensors:
         """What the original gave, without the cuts."""
@@ -178,13 +181,15 @@ class Replay:
 
         return self._baseline.open(self._baseline.original, edit=prepare, **options)
 
-    def _at_cut(self, gap: Difference, expected: Tensors, actual: Tensors) -> Difference:
-        decision, error = self._cuts[gap.output], max(gap.error, gap.peak / _PEAK_FACTOR)
-        if decision.rounds and not gap.problem and expected[gap.output].size:
-            with np.errstate(invalid="ignore"):
-                moved = np.abs(expected[gap.output] - actual[gap.output]) >= _HALF_A_STEP
-            error = max(error, float(moved.mean()))
-        return replace(gap, error=error, read_by=decision.node.op_type)
+
+def at_cut(decision: Decision, gap: Difference, expected: Tensors, actual: Tensors) -> Difference:
+    """A tensor that a decision is taken on is held to more than its norm."""
+    error = max(gap.error, gap.peak / _PEAK_FACTOR)
+    if decision.rounds and not gap.problem and expected[gap.output].size:
+        with np.errstate(invalid="ignore"):
+            moved = np.abs(expected[gap.output] - actual[gap.output]) >= _HALF_A_STEP
+        error = max(error, float(moved.mean()))
+    return replace(gap, error=error, read_by=decision.node.op_type)
 
 
 def _magnitude(array: Array) -> float:
