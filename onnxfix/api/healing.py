@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from onnxfix.errors import Declined, InputError
+from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph.io.stamp import record_cures
 from onnxfix.healing.cures import cured
 from onnxfix.healing.findings import KIND, listed
@@ -49,6 +50,9 @@ def heal_if_needed(
         target, model = verifier.runtime.target.name, healed.outcome.model
         texts = map(str, (*known.cures, *healed.cures))
         record_cures(model, texts, target, settings.precision)
+    if healed.verdict.failed is None:  # the plan was not to blame
+        findings = healed.outcome.findings
+        findings[:] = (f for f in findings if f.rule != FindingKind.MIXED_PRECISION.value)
     return healed.outcome, healed.verdict
 
 

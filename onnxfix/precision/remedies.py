@@ -1,6 +1,7 @@
 """Turns an error that is too large into nodes to promote, or into the reason why none would do."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -8,6 +9,7 @@ import onnx_ir as ir
 
 from onnxfix.precision.sensitivity import Region, Sensitivity
 from onnxfix.precision.trials import Case, Nodes, Trials
+from onnxfix.runtime.simulation.rounding import is_product
 
 MARGIN = 0.7
 """The simulation must stay within this share of the budget: engines and other inputs differ."""
@@ -15,8 +17,10 @@ MARGIN = 0.7
 _AIM = 0.6
 # Engines have been two to three times as far off as the simulation.
 _FAULT_RATIO = 8
+# An engine that is this many budgets off, for no reason that the simulation shows, needs a cure.
+_FAR_OFF = 3
 # The least share of the simulated error that one try leaves, for an engine that missed the budget.
-_AFTER_MISS, _AFTER_FAULT = 0.25, 0.5
+_AFTER_MISS = 0.25
 _WIDEN = "Raise --tolerance, or pass --inputs that are like the real ones."
 
 
@@ -27,8 +31,6 @@ class Shortfall:
     cause: str
     node: ir.Node | None
     advice: str = _WIDEN
-    is_floor: bool = False
-    """No plan at all can be, on this engine."""
 
 
 @dataclass
@@ -38,20 +40,19 @@ class Remedy:
     """Set if TF32 must be off: the error that would remain with it."""
 
 
-def is_engine_fault(in_engine: float, simulated: float) -> bool:
-    return in_engine > _FAULT_RATIO * simulated
+def is_plainly_wrong(in_engine: float, simulated: float, budget: float) -> bool:
+    return in_engine > max(_FAULT_RATIO * simulated, _FAR_OFF * budget)
 
 
 def for_simulation(trials: Trials, budget: float, allows_tf32: bool) -> Remedy | Shortfall:
     tf32 = trials.products if allows_tf32 else []
     cases = trials.cases(tf32)
-    # Where the trials see less than the simulation did, their goal is lower in proportion.
+    # Trials do not measure quite as the simulation does, so their goal is in proportion.
     seen = min(cases[0].planned, 1) / min(trials.simulated, 1)
-    if is_engine_fault(1, seen):
-        return Shortfall(
-            "the simulation's error is not that of rounding alone", _culprit(cases[0]).nodes[0]
-        )
-    scale = budget * min(seen, 1)
+    if seen * _FAULT_RATIO < 1:
+        cause = "the simulation's error is not that of rounding alone"
+        return Shortfall(cause, _culprit(cases[0]).nodes[0])
+    scale = budget * (seen if cases[0].planned < 1 else 1)
     remedy = _promote(cases, _AIM * scale, MARGIN * scale)
     if isinstance(remedy, Shortfall):
         return remedy
@@ -64,11 +65,12 @@ def for_simulation(trials: Trials, budget: float, allows_tf32: bool) -> Remedy |
 def for_engine(trials: Trials, error: float, budget: float) -> Remedy | Shortfall:
     """`error` is the engine's, with TF32 off. Some releases use it for matrices all the same."""
     case = trials.cases(())[0]
-    if floor := _tf32_floor(case, error, budget):
-        return floor
-    least = _AFTER_FAULT if is_engine_fault(error, case.planned) else _AFTER_MISS
-    goal = case.planned * max(MARGIN * budget / error, least)
-    return _promote([case], goal, goal)
+    goal = case.planned * max(MARGIN * budget / error, _AFTER_MISS)
+    return _tf32_floor(case, error, budget) or _promote([case], goal, goal)
+
+
+def tf32_floor(trials: Trials, error: float, budget: float) -> Shortfall | None:
+    return _tf32_floor(trials.cases(())[0], error, budget)
 
 
 def blame(trials: Trials, error: float, budget: float, in_engine: bool) -> Shortfall:
@@ -77,13 +79,9 @@ def blame(trials: Trials, error: float, budget: float, in_engine: bool) -> Short
     return (in_engine and _tf32_floor(case, error, budget)) or _most_harmful(_culprit(case))
 
 
-def engine_fault(simulated: float, model: ir.Model, detail: str) -> Shortfall:
-    return Shortfall(
-        f"the engine is far more wrong than rounding accounts for ({simulated:.2g} in simulation), "
-        "in the output of this node",
-        maker_of_output(model, detail),
-        "TensorRT computes this node or an earlier one wrongly. `onnxfix diagnose` finds which.",
-    )
+def wide_matrix_products(nodes: Iterable[ir.Node], narrow: Nodes) -> list[ir.Node]:
+    products = (node for node in nodes if is_product(node) and node not in narrow)
+    return [node for node in products if not node.op_type.startswith("Conv")]
 
 
 def maker_of_output(model: ir.Model, detail: str) -> ir.Node | None:
@@ -113,17 +111,15 @@ def _without(nodes: Nodes, regions: list[Region]) -> list[ir.Node]:
 
 def _tf32_floor(case: Case, error: float, budget: float) -> Shortfall | None:
     """If TF32 in the matrix products that are FP32 already accounts for the engine's error."""
-    narrow = case.trials.narrow
-    wide = [n for n in case.trials.products if n not in narrow and not n.op_type.startswith("Conv")]
+    wide = wide_matrix_products(case.trials.products, case.trials.narrow)
     floor = case.error((), wide) if wide else 0
-    if floor <= MARGIN * budget or is_engine_fault(error, floor):
+    if floor <= MARGIN * budget or min(error, 1) > _FAULT_RATIO * floor:
         return None
     return Shortfall(
         f"TF32 in the FP32 matrix products alone gives {_described(floor)}, "
         "and some releases use it even when it is switched off",
         Sensitivity(wide, partial(case.error, ())).culprit().nodes[0],
         "Raise --tolerance, or build with a release that can do without TF32.",
-        is_floor=True,
     )
 
 

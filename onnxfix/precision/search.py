@@ -14,7 +14,7 @@ from onnxfix.precision.calibration import measure_peaks
 from onnxfix.precision.keeping import ASKED_FOR, nodes_to_keep
 from onnxfix.precision.mending import nodes_to_mend
 from onnxfix.precision.plan import ALREADY_WIDE, Plan, Planner
-from onnxfix.precision.remedies import MARGIN, Remedy, Shortfall, is_engine_fault, reason_for
+from onnxfix.precision.remedies import MARGIN, Remedy, Shortfall, is_plainly_wrong, reason_for
 from onnxfix.precision.retyping import retype
 from onnxfix.precision.source import DTYPES, admit_bf16, source_of
 from onnxfix.precision.summary import summarize
@@ -27,10 +27,11 @@ from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.tensorrt.weak_typing import shorten_pins
 from onnxfix.runtime.worker import WorkerError
 from onnxfix.targets import Target
+from onnxfix.targets.capabilities import ALWAYS_TF32_FOR_MATRICES, ALWAYS_TF32_REASON
 from onnxfix.verification.audit import Harm, RuinedTensor
 from onnxfix.verification.verifier import Verdict, Verifier
 
-_MENDINGS, _PROMOTIONS, _ENGINE_TRIES = 3, 3, 3
+_MENDINGS, _PROMOTIONS, _ENGINE_RETRIES = 3, 3, 2
 # A try that leaves more of the engine's error than this shows that promotion is no cure.
 _PROGRESS = 0.85
 _HEADROOM_AFTER_OVERFLOW = 16
@@ -70,7 +71,7 @@ class PrecisionSearch:
         self._simulated = 0.0
         self._tf32_error: float | None = None
         self.shortfall: Shortfall | None = None
-        """Why the search failed, unless a build did."""
+        """Why the search failed, unless a build did or the engine is plainly wrong."""
 
     @property
     def model(self) -> ir.Model:
@@ -105,26 +106,21 @@ class PrecisionSearch:
         verdict = self._simulate_and_verify(verifier)
         first_miss: tuple[_Conversion, Verdict] | None = None
         previous = math.inf
-        for tries_left in reversed(range(_ENGINE_TRIES)):
+        for _ in range(_ENGINE_RETRIES):
             if verdict.failed == "run":
                 first_miss = first_miss or (self._current, verdict)
                 error = _error(verdict, "run", verifier)
-                is_retried = error < _PROGRESS * previous and tries_left > 0
-                is_retried = is_retried and self._after_run(error, verifier)
-                is_fault = is_engine_fault(error, _error(verdict, "reference", verifier))
-                previous = 0 if is_fault else error
-            else:
-                is_retried = (
-                    verdict.failed == "build" and tries_left > 0 and self._after_build(verdict)
-                )
-            if not is_retried:
+                if error >= _PROGRESS * previous or not self._after_run(error, verifier):
+                    break
+                previous = error
+            elif verdict.failed != "build" or not self._after_build(verdict):
                 break
             verdict = self._simulate_and_verify(verifier)
         if verdict.failed is not None and first_miss is not None:
             self._restore(first_miss[0], verifier)
             verdict = first_miss[1]
         self.shortfall = self._explain(verdict, verifier)
-        return self._with_tf32_note(verdict)
+        return self._with_tf32_notes(verdict, verifier)
 
     def _simulate_and_verify(self, verifier: Verifier) -> Verdict:
         """Only a plan that the simulation has no more to say about is built."""
@@ -183,9 +179,9 @@ class PrecisionSearch:
 
     def _after_run(self, error: float, verifier: Verifier) -> bool:
         budget = verifier.budget.general
-        return error < math.inf and self._follow(
-            verifier, lambda trials: remedies.for_engine(trials, error, budget)
-        )
+        if is_plainly_wrong(error, self._simulated, budget):
+            return False
+        return self._follow(verifier, lambda trials: remedies.for_engine(trials, error, budget))
 
     def _after_build(self, verdict: Verdict) -> bool:
         failure, narrow = verdict.verification.failure, self._current.plan.narrow
@@ -241,14 +237,16 @@ class PrecisionSearch:
         if failure is None or verdict.failed not in ("precision", "run"):
             return None
         error = _error(verdict, failure.level, verifier)
-        simulated, in_engine = _error(verdict, "reference", verifier), verdict.failed == "run"
-        is_floor = self.shortfall is not None and self.shortfall.is_floor
-        if in_engine and is_engine_fault(error, simulated) and not is_floor:
-            return remedies.engine_fault(simulated, self._source.model, failure.detail)
+        budget, in_engine = verifier.budget.general, verdict.failed == "run"
+        self._simulated = _error(verdict, "reference", verifier)
+        if in_engine and is_plainly_wrong(error, self._simulated, budget):
+            # Unless TF32 accounts for it, healing looks for the node at fault.
+            if error == math.inf or not self._wide_matrix_products():
+                return None
+            return self._in_trials(verifier, lambda t: remedies.tf32_floor(t, error, budget))
         for ruined in verdict.ruined_tensors[:1] if not in_engine else ():
             if ruined.harm != Harm.LOST_DIGITS and ruined.tensor in self._current.origins:
                 return Shortfall(str(ruined), self._current.origins[ruined.tensor])
-        budget = verifier.budget.general
         return (
             self.shortfall
             or self._in_trials(verifier, lambda t: remedies.blame(t, error, budget, in_engine))
@@ -257,13 +255,22 @@ class PrecisionSearch:
             )
         )
 
-    def _with_tf32_note(self, verdict: Verdict) -> Verdict:
-        """The verifier's own note speaks of TF32 alone, which may be within the budget."""
-        if self._tf32_error is None:
-            return verdict
-        note = f"With TF32 the error would be {self._tf32_error:.2g}, so it must be off."
-        others = (note for note in verdict.verification.notes if not note.startswith("TF32"))
-        return replace(verdict, verification=replace(verdict.verification, notes=(*others, note)))
+    def _wide_matrix_products(self) -> list[ir.Node]:
+        return remedies.wide_matrix_products(self._planner.nodes, self._current.plan.narrow)
+
+    def _with_tf32_notes(self, verdict: Verdict, verifier: Verifier) -> Verdict:
+        notes = list(verdict.verification.notes)
+        # The verifier's own note speaks of TF32 alone, which may be within the budget.
+        if self._tf32_error is not None:
+            notes = [note for note in notes if not note.startswith("TF32")]
+            notes.append(f"With TF32 the error would be {self._tf32_error:.2g}, so it must be off.")
+        is_open = not verifier.allows_tf32 and verdict.verification.level != "run"
+        is_open = is_open and verifier.runtime.target.includes(ALWAYS_TF32_FOR_MATRICES)
+        if is_open and (products := self._wide_matrix_products()):
+            notes.append(
+                f"{ALWAYS_TF32_REASON}, such as {label(products[0])!r}. Verify it on a GPU."
+            )
+        return replace(verdict, verification=replace(verdict.verification, notes=(*notes,)))
 
 
 def _error(verdict: Verdict, level: Level, verifier: Verifier) -> float:

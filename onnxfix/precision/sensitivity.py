@@ -20,7 +20,6 @@ Measure = Callable[[Sequence[ir.Node]], float]
 
 _FIRST_REGIONS = 4
 _SPLITS = 12
-_CORRECTIONS = 4
 _HEAVY_COST = 8
 # A region that costs this share of the whole is not worth the trials that would narrow it down.
 _CHEAP = 0.02
@@ -54,19 +53,11 @@ class Sensitivity:
             if (region := self._worth_splitting(goal)) is None:
                 break
             self._split(region, goal)
-        aim = goal
-        for _ in range(_CORRECTIONS):
-            chosen = self._cheapest(aim, goal)
-            rest = [region for region in self._regions if region not in chosen]
-            if not rest:
-                return None
-            error = self._measure([node for region in rest for node in region.nodes])
-            if error <= goal:
-                return sorted(chosen, key=lambda region: region.error, reverse=True)
-            if all(region.error <= _NEGLIGIBLE * goal for region in rest):
-                return None
-            aim = _together(rest) * max(0.95 * goal / error, 0.5)
-        return None
+        kept = self._to_keep(goal)
+        if not self._is_within(kept, goal):
+            kept = self._longest_start(kept, goal)
+        chosen = [region for region in self._regions if region not in kept]
+        return sorted(chosen, key=lambda region: region.error, reverse=True) if kept else None
 
     def culprit(self) -> Region:
         """The one node that does most harm, as far as halving shows."""
@@ -78,16 +69,31 @@ class Sensitivity:
             region = half if is_most else max(half, self._region(second), key=lambda r: r.error)
         return region
 
-    def _cheapest(self, aim: float, goal: float) -> list[Region]:
-        """The regions to promote so that the others are predicted to stay within `aim`."""
-        rest = [region for region in self._regions if region.error <= _NEGLIGIBLE * goal]
+    def _to_keep(self, goal: float) -> list[Region]:
+        """Those that are predicted to stay within `goal`, from the least worth promoting."""
+        kept = [region for region in self._regions if region.error <= _NEGLIGIBLE * goal]
         for region in sorted(self._regions, key=lambda region: region.worth):
-            if region not in rest and _together([*rest, region]) <= aim:
-                rest.append(region)
-        return [region for region in self._regions if region not in rest]
+            if region not in kept and _together([*kept, region]) <= goal:
+                kept.append(region)
+        return kept
+
+    def _longest_start(self, regions: list[Region], goal: float) -> list[Region]:
+        """For errors that did not add as predicted. All of `regions` are too many."""
+        fitting, too_many = 0, len(regions)
+        while too_many - fitting > 1:
+            count = (fitting + too_many) // 2
+            if self._is_within(regions[:count], goal):
+                fitting = count
+            else:
+                too_many = count
+        return regions[:fitting]
+
+    def _is_within(self, regions: list[Region], goal: float) -> bool:
+        return self._measure([node for region in regions for node in region.nodes]) <= goal
 
     def _worth_splitting(self, goal: float) -> Region | None:
-        chosen = self._cheapest(goal, goal)
+        kept = self._to_keep(goal)
+        chosen = [region for region in self._regions if region not in kept]
         divisible = [region for region in chosen if len(region.nodes) > 1]
         if len(chosen) == len(self._regions):  # look for any part that can stay
             return min(divisible, key=lambda region: region.error, default=None)

@@ -9,6 +9,8 @@ NO_BFLOAT16 = NO_INT4 = NO_SCALAR_DEQUANTIZE = "8.5-8.6"
 NO_INT8_BINDING = NO_INT8_CONVOLUTION = OLD_RTX
 NO_INT4_INTO_FLOAT = OLD_RTX
 """The engine builds, and then cannot be loaded."""
+ALWAYS_TF32_FOR_MATRICES = OLD_RTX
+"""Clearing the flag takes TF32 only from convolutions."""
 NO_UNEVEN_PADS_IN_3D_DECONVOLUTION = "8.5"
 CUMSUM_AS_LOOP = "8.5-10"
 """The parser turns CumSum into a loop over the elements."""
@@ -20,4 +22,5 @@ ONE_PLUGIN_FLAG = "8.5"
 """trtexec has --plugins, and neither --staticPlugins nor --dynamicPlugins."""
 
 INT8_BINDING_REASON = "TensorRT-RTX before 1.7 cannot bind it"
+ALWAYS_TF32_REASON = "TensorRT-RTX before 1.7 may use TF32 all the same for FP32 matrix products"
 BFLOAT16_ADVICE = "choose --precision fp16, or a target from 10 on"

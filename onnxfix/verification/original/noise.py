@@ -55,6 +55,18 @@ class NoiseMeter:
     """Takes an input, its expected results and the actual ones."""
 
     def own_noises(self, model: ir.Model) -> list[Noise]:
+        """The variations are many, and are run only for a gap on one of them."""
+        few = replace(
+            self, feeds=self.feeds[: self.sampled], expected=self.expected[: self.sampled]
+        )
+
+        def either(on_samples: Noise, on_all: Noise, gap: Difference) -> Difference:
+            return (on_samples if gap.sample < self.sampled else on_all).measure(gap)
+
+        pairs = zip(few._own_noises(model), self._own_noises(model), strict=True)
+        return [Noise(pair[0].cause, partial(either, *pair)) for pair in pairs]
+
+    def _own_noises(self, model: ir.Model) -> list[Noise]:
         last_bits = cache(partial(self._rounded, _ALL_BUT_THE_LAST_BITS))
         precise = cache(partial(self.effects, compute_precisely))
         coarse = cache(partial(self._rounded, _BITS_THAT_MATTER))
