@@ -60,3 +60,26 @@ def test_an_output_goes_by_either_of_its_names():
 def test_an_unknown_output_is_bad_input():
     with pytest.raises(onnxfix.InputError, match=r"no output 'lose'.*Did you mean 'loose'"):
         onnxfix.apply(parse(PAIR), tolerance={"lose": 0.1})
+
+
+@pytest.mark.parametrize(
+    ("flag", "config", "message"),
+    [
+        ("loose=much", "", "expected loose=X"),
+        ("=0.1", "", "no output ''"),
+        ("lose=0.1", "", "Did you mean 'loose'"),
+        (None, "tolerance = { loose = -1 }", "onnxfix.toml: tolerance: expected loose=X"),
+        (None, "tolerance = { lose = 0.1 }", "Did you mean 'loose'"),
+    ],
+)
+def test_bad_input_from_a_flag_or_the_config(cli, write, tmp_path, flag, config, message):
+    (tmp_path / "onnxfix.toml").write_text(config)
+    done = cli("verify", write(PAIR), write(PAIR), *([f"--tolerance={flag}"] if flag else []))
+    assert done.returncode == 2 and message in done.stdout + done.stderr
+
+
+def test_it_never_loosens_the_proof_of_a_rewrite(tmp_path):
+    rule = tmp_path / "mine.py"
+    rule.write_text("def fix(graph):\n    graph.nodes[0].op = 'Sin'")
+    result = onnxfix.apply(parse(PAIR), rule=rule, verify="reference", tolerance={"tight": 9})
+    assert result.undone
