@@ -1,7 +1,7 @@
 """How far the original's own results move under changes that mean nothing."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -29,6 +29,8 @@ _BITS_THAT_MATTER = 16
 # onnxruntime approximates these in FP32, and has them in FP64 too. A maximum is exact already.
 _APPROXIMATED = REDUCTIONS - {"ReduceMax", "ReduceMin"}
 _APPROXIMATED |= operator_set("Cos Exp LayerNormalization Log LogSoftmax Sigmoid Sin Softmax Tanh")
+# The noise of fewer numbers may be small by chance.
+_FEW = 16
 _FLOAT, _DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 
 Edit = Callable[[ir.Model], object]
@@ -52,13 +54,26 @@ class NoiseMeter:
     compare: Callable[[Tensors, Tensors, Tensors], list[Difference]]
     """Takes an input, its expected results and the actual ones."""
 
-    def own_noises(self, model: ir.Model) -> list[Noise]:
+    def own_noises(self, model: ir.Model, stepped: Collection[str] = ()) -> list[Noise]:
+        """The variations are many, and are run only for a gap on one of them."""
+        few = replace(
+            self, feeds=self.feeds[: self.sampled], expected=self.expected[: self.sampled]
+        )
+
+        def either(on_samples: Noise, on_all: Noise, gap: Difference) -> Difference:
+            return (on_samples if gap.sample < self.sampled else on_all).measure(gap)
+
+        pairs = zip(few._own_noises(model, stepped), self._own_noises(model, stepped), strict=True)
+        return [Noise(pair[0].cause, partial(either, *pair)) for pair in pairs]
+
+    def _own_noises(self, model: ir.Model, stepped: Collection[str]) -> list[Noise]:
+        """The `stepped` outputs may jump at a near tie although they are floats."""
         last_bits = cache(partial(self._rounded, _ALL_BUT_THE_LAST_BITS))
         precise = cache(partial(self.effects, compute_precisely))
         coarse = cache(partial(self._rounded, _BITS_THAT_MATTER))
 
         def near_ties(gap: Difference) -> Difference:
-            is_step = gap.discrete or gap.sample >= self.sampled
+            is_step = gap.discrete or gap.sample >= self.sampled or gap.output in stepped
             return self._at(coarse, gap) if is_step else Difference()
 
         noises = [
@@ -75,6 +90,21 @@ class NoiseMeter:
         """Of the model that `open_session` opens, whose outputs `names` renames."""
         measured = cache(partial(self.effects, round_to_tf32, names=names))
         return self._overall("TF32 rounding", measured)
+
+    def steady_tf32(self) -> Noise:
+        """Where no selection can flip, so that each tensor is allowed only its own noise."""
+        measured = cache(partial(self.effects, round_to_tf32))
+
+        def measure(gap: Difference) -> Difference:
+            own, array = self._at(measured, gap), self.expected[gap.sample].get(gap.output)
+            error = 0 if own.problem else own.error
+            if array is not None and array.size < _FEW and not gap.discrete:
+                usual = [item.error for item in measured() if item.error and not item.problem]
+                error = max(error, float(np.median(usual or 0)))
+            peak = math.inf if NOISE_FACTOR * error > EXACT else own.peak
+            return Difference(error=error, peak=peak)
+
+        return Noise("TF32 rounding", measure)
 
     def effects(
         self,
