@@ -2,6 +2,7 @@
 
 Usage:
     python benchmarks/precision.py accuracy FOLDER NAME...
+    python benchmarks/precision.py tasks FOLDER
     python benchmarks/precision.py cost FOLDER NAME... --autocast-python PYTHON
     python benchmarks/precision.py engines FOLDER NAME:BATCH...
 
@@ -47,6 +48,7 @@ from onnxfix.verification.compare import differences, worst
 
 TARGET = "rtx"
 RUNS = 3
+LEAST_SCORE = 0.5
 
 
 def samples_of(folder: Path, name: str, split: str) -> Path:
@@ -72,6 +74,52 @@ def accuracy(folder: Path, names: list[str]) -> Iterator[str]:
             str(len(getattr(reports[0], k))) for k in ("proved", "sampled", "assumed")
         )
         yield f"| {name} | {errors[0]} | {errors[1]} | {max(sizes):.2f} | {counts} |"
+
+
+def tasks(folder: Path) -> Iterator[str]:
+    """DETR on photographs, and flan-t5 calibrated on a long sentence and a short, padded one."""
+    detr, t5 = "detr-torchscript", "flan-t5-torchscript"
+    texts = np.load(samples_of(folder, t5, "calibration") / "0.npz")
+    photographs = samples_of(folder, detr, "calibration")
+    conversions = [
+        (detr, "two photographs", [photographs]),
+        (detr, "none", []),
+        (t5, "two sentences", [{name: texts[name][-2:] for name in texts}]),
+        (t5, "none", []),
+    ]
+    yield "| Model | `--inputs` | Size | Nodes promoted | Error on unseen inputs | Detections |"
+    for name, described, inputs in conversions:
+        source, options = folder / f"{name}.onnx", {"target": TARGET, "verify": "reference"}
+        with tempfile.TemporaryDirectory() as scratch:
+            output, unseen = Path(scratch) / "fp16.onnx", samples_of(folder, name, "unseen")
+            result = onnxfix.apply(source, output, precision="fp16", inputs=inputs, **options)
+            step = onnxfix.verify(source, output, inputs=unseen, **options).verification.steps[0]
+            found = same_detections(source, output, [photographs, unseen]) if name == detr else ""
+            size = output.stat().st_size / source.stat().st_size
+        promoted = sum(len(kept.nodes) for kept in result.precision.promoted)
+        yield f"| {name} | {described} | {size:.2f} | {promoted} | {step.error:.4f} | {found} |"
+
+
+def same_detections(source: Path, converted: Path, folders: list[Path]) -> str:
+    """A detection is a query whose best class has a probability above LEAST_SCORE."""
+    batches = [np.load(path) for folder in folders for path in sorted(folder.glob("*.npz"))]
+    feeds = {"pixel_values": np.concatenate([batch["pixel_values"] for batch in batches])}
+    (labels, boxes), (new_labels, new_boxes) = (
+        (labels_of(logits), boxes)
+        for logits, boxes in (exact(source, feeds), simulated(converted, feeds)[0])
+    )
+    is_found = labels >= 0
+    height, width = feeds["pixel_values"].shape[2:]
+    moved = (np.abs(boxes - new_boxes) * [width, height, width, height])[is_found].max()
+    same, extra = (labels == new_labels)[is_found].sum(), (new_labels[~is_found] >= 0).sum()
+    return f"{same} of {is_found.sum()} the same, {extra} new, boxes within {moved:.1f} pixels"
+
+
+def labels_of(logits: np.ndarray) -> np.ndarray:
+    """-1 for a query that detects nothing. The last class is "no object"."""
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    scores = (powers / powers.sum(-1, keepdims=True))[..., :-1]
+    return np.where(scores.max(-1) > LEAST_SCORE, scores.argmax(-1), -1)
 
 
 def cost(folder: Path, names: list[str], autocast_python: str) -> Iterator[str]:
@@ -203,12 +251,16 @@ def engines(folder: Path, name: str, batch: int) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("table", choices=("accuracy", "cost", "engines"))
+    parser.add_argument("table", choices=("accuracy", "tasks", "cost", "engines"))
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="+")
+    parser.add_argument("names", nargs="*")
     parser.add_argument("--autocast-python", default=sys.executable, help="one that has ModelOpt")
     args = parser.parse_args()
-    if args.table == "accuracy":
+    if (args.table == "tasks") == bool(args.names):
+        parser.error("`tasks` takes no NAME, and the other tables need one")
+    if args.table == "tasks":
+        lines = tasks(args.folder)
+    elif args.table == "accuracy":
         lines = accuracy(args.folder, args.names)
     elif args.table == "cost":
         lines = cost(args.folder, args.names, args.autocast_python)

@@ -89,8 +89,6 @@ def _requested(
     target: Target,
     original: Callable[[], ir.Model],
 ) -> PrecisionSearch | None:
-    if settings.keep_fp32 and settings.precision is None:
-        raise InputError("--keep-fp32 needs --precision fp16 or --precision bf16")
     if settings.precision in (None, recorded_precision(outcome.model)) and not settings.keep_fp32:
         repairable = any(hazard.fix == "safe" for hazard in found)
         return _repair(outcome, settings, target) if repairable else None

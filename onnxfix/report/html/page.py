@@ -14,6 +14,7 @@ from onnxfix.report.precision import precision_rows
 from onnxfix.report.terminal import evidence, verdict
 from onnxfix.results import Finding, Result
 from onnxfix.results.figures import Picture
+from onnxfix.results.precision import PrecisionReport
 from onnxfix.version import __version__
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -86,9 +87,7 @@ def _article(result: Result) -> Iterator[Child]:
     yield _section(
         "Renamed outputs", table([("position", "was", "is"), *renames]) if renames else None
     )
-    yield _section(
-        "Precision", facts(precision_rows(result.precision)) if result.precision else None
-    )
+    yield _section("Precision", *(_precision(result.precision) if result.precision else ()))
     yield _section(
         "Dimensions", table(dimension_table(result.dimensions)) if result.dimensions else None
     )
@@ -108,6 +107,13 @@ def _article(result: Result) -> Iterator[Child]:
 def _section(title: str, *children: Child) -> Element | None:
     empty = all(child is None for child in children)
     return None if empty else tag("section", tag("h2", title), *children)
+
+
+def _precision(report: PrecisionReport) -> Iterator[Element]:
+    yield facts(precision_rows(report))
+    if groups := (*report.promoted, *report.kept):
+        lines = (f"{node}: {group.reason}" for group in groups for node in group.nodes)
+        yield tag("details", tag("summary", "Every node in FP32"), listing(lines))
 
 
 def _figures(result: Result) -> Iterator[Child]:

@@ -1,0 +1,134 @@
+"""The search for a plan within the budget, and the models in cases/precision/."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxfix
+from onnxfix.progress import listening
+from onnxfix.report.html import render_html
+from onnxfix.report.precision import precision_rows
+from onnxfix.runtime.tensorrt import client
+from tests.diagnosis.faulty import FaultyTensorRT
+from tests.precision.graphs import normal, with_weights
+from tests.precision.test_conversion import sensitive_model, wide_nodes
+from tests.test_cases import FOLDER, case
+
+ON_CPU = {"precision": "fp16", "verify": "reference"}
+TF32_FLOOR, YOLO = (
+    FOLDER / "precision" / f"{name}.onnx" for name in ("tf32-floor", "yolo-nms-fp16")
+)
+
+
+def promoted(result):
+    return {node for kept in result.precision.promoted for node in kept.nodes}
+
+
+@pytest.fixture(scope="module")
+def without_tf32(tmp_path_factory):
+    output = tmp_path_factory.mktemp("floor") / "fp16.onnx"
+    return onnxfix.apply(TF32_FLOOR, output, target="11", **ON_CPU)
+
+
+def test_tf32_is_named_and_switched_off_where_it_misses_the_budget(without_tf32):
+    assert without_tf32.ok and without_tf32.precision.converted
+    assert "--noTF32" in without_tf32.next_command
+    assert any("TF32" in note and "must be off" in note for note in without_tf32.verification.notes)
+
+
+def test_many_promotions_take_a_few_lines(without_tf32):
+    assert len(without_tf32.precision.promoted) > 5
+    rows = [row for row in precision_rows(without_tf32.precision) if row[0] in ("promoted", "")]
+    assert len(rows) == 5
+    assert rows[0][1].startswith(f"{len(promoted(without_tf32))} node(s)")
+    page = render_html([without_tf32])
+    assert all(f"{node}: rounding" in page for node in promoted(without_tf32))
+
+
+def position_code():
+    return with_weights(
+        """g (float[16,8] x) => (float[16,8] y) {
+            [angles] a = MatMul(x, fast) s = Sin(a) y = MatMul(s, w) }""",
+        fast=normal(8, 8, scale=100),
+        w=normal(8, 8),
+    )
+
+
+@pytest.mark.parametrize(("target", "warns"), [("rtx-1.4", True), ("11", False)])
+def test_a_target_that_cannot_switch_tf32_off_gets_a_note(target, warns):
+    result = onnxfix.apply(position_code(), target=target, **ON_CPU)
+    assert result.ok
+    assert any("'angles'" in note for note in result.verification.notes) == warns
+
+
+def test_a_mask_in_the_samples_does_not_widen_the_plan():
+    model, feeds = case("causal-mask-sampled")
+    sampled, blind = (onnxfix.apply(model, inputs=given, **ON_CPU) for given in ([feeds], []))
+    assert sampled.ok and sampled.precision.clamped_masks
+    assert wide_nodes(sampled) == wide_nodes(blind)
+
+
+def test_a_borderline_box_promotes_nothing():
+    images = [{"images": normal(1, 3, 128, 128, seed=seed)} for seed in range(4)]
+    result = onnxfix.apply(YOLO, inputs=images, **ON_CPU)
+    assert result.ok and not promoted(result)
+    assert "replayed" in result.verification.steps[0].detail
+    assert "/Sigmoid" in wide_nodes(result)  # FP16 would make ties of its scores
+    assert "/h.0/Conv" not in wide_nodes(result)
+
+
+def test_a_flipped_selection_does_not_hide_the_region_at_fault():
+    model = with_weights(
+        """g (float[8,64] x) => (float[8,100] top, int64[8,100] at) <int64[1] k = {100}> {
+            [first] a = MatMul(x, w) b = Tanh(a) [shifted] c = Add(b, big) d = Sub(c, big)
+            [last] e = MatMul(d, wide) top, at = TopK(e, k) }""",
+        w=normal(64, 64, scale=0.1),
+        wide=normal(64, 2000),
+        big=np.full(64, 100),
+    )
+    result = onnxfix.apply(model, **ON_CPU)
+    assert result.ok and "shifted" in promoted(result)
+    assert not {"first", "last"} & wide_nodes(result)
+
+
+def test_a_search_that_fails_names_the_node():
+    result = onnxfix.apply(sensitive_model(), tolerance=1e-7, **ON_CPU)
+    assert not result.ok
+    assert (result.findings[-1].rule, result.findings[-1].node) == ("mixed-precision", "shifted")
+
+
+def off_by(factor):
+    """An engine whose output is too large, while the sum `shifted` is in FP16."""
+
+    def damage(model):
+        halves = {
+            t.name for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT16
+        }
+        if any(node.name == "shifted" and halves & {*node.input} for node in model.graph.node):
+            next(node for node in model.graph.node if "y" in node.output).output[0] = "right"
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "by"))
+            model.graph.node.append(onnx.helper.make_node("Mul", ["right", "by"], ["y"]))
+        return model
+
+    return damage
+
+
+def on_engine(monkeypatch, damage):
+    """The result, and whether any trials were run."""
+    monkeypatch.setattr(client, "TensorRT", lambda w, s, prefer_rtx: FaultyTensorRT(w, s, damage))
+    steps = []
+    with listening(steps.append):
+        result = onnxfix.apply(sensitive_model(), precision="fp16", tolerance=0.1)
+    return result, "preparing trials" in steps
+
+
+def test_an_engine_a_little_over_the_budget_gets_a_tighter_plan(monkeypatch):
+    result, has_tried = on_engine(monkeypatch, off_by(1.13))
+    assert result.ok and has_tried and "shifted" in promoted(result)
+    assert result.verification.level == "run"
+
+
+def test_an_engine_that_is_plainly_wrong_is_left_to_healing(monkeypatch):
+    result, has_tried = on_engine(monkeypatch, off_by(2))
+    assert not has_tried and not promoted(result)
+    assert "mixed-precision" not in {finding.rule for finding in result.findings}
