@@ -25,9 +25,10 @@ CHAINS = (
     "lower-group-norm widen-instance-norm",
     "lower-trilu spell-trilu-upper",
     # The rest are ordered only so that the result does not vary.
-    """densify-weights distinct-outputs double-interface flatten-outputs initializer-inputs
-    inline-functions input-rank int8-interface interface-types mistyped-casts raise-opset
-    remove-dead-nodes sort-nodes stale-value-info unique-tensor-names""",
+    """channel-slopes densify-weights distinct-outputs double-interface flatten-outputs
+    initializer-inputs inline-functions input-rank int8-interface interface-types mistyped-casts
+    mistyped-integers raise-opset remove-dead-nodes sort-nodes stale-value-info
+    unique-tensor-names""",
     "fuse-layer-norm fuse-rms-norm",
     "fp32-statistics respell-norm",
     "fp32-statistics scale-norm",

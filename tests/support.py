@@ -113,22 +113,22 @@ def builder():
     return open_tensorrt(Settings(tensorrt_python=ENGINE.get("tensorrt_python"), timeout=600))
 
 
-def _build(tensorrt, model, feeds, **changes):
+def _build(tensorrt, model, *samples, **changes):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
         path.write_bytes(model.SerializeToString())
         file = ModelFile(path, load(path))
-        plan = plan_build(file.model, profile_of_samples([feeds]), tf32=False)
+        plan = plan_build(file.model, profile_of_samples(samples), tf32=False)
         tensorrt.start_build(file, replace(plan, **changes))
         failure = tensorrt.finish_build().failure
     assert not str(failure).startswith("the builder failed:"), failure  # an error in the worker
     return failure
 
 
-def build_failure(model, feeds=None):
-    """What the real builder says against the model; None if it builds."""
+def build_failure(model, feeds=None, *others):
+    """What the real builder says against the model; None if it builds for these inputs."""
     with open_tensorrt(Settings(timeout=120)) as tensorrt:
-        failure = _build(tensorrt, model, feeds or draw(model))
+        failure = _build(tensorrt, model, *others, feeds or draw(model))
     return failure and f"{failure} ({failure.said})"
 
 

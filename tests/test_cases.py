@@ -47,7 +47,7 @@ REPAIRS = {
     "two-attention-nodes": ("expand-function", "10.14", None),
 }
 PLUGINS = {"plugin-batched-nms": ("11", "10"), "plugin-deform-85": ("8.5", "8.6")}
-OWN_TESTS = ("shapes", "unsound")
+OWN_TESTS = ("shapes", "unsound", "whole-models")
 NOT_IN_ONNXRUNTIME = ("fp4-before-10-8", "instance-norm-bf16")
 RUNNABLE = [*(name for name in REPAIRS if name not in NOT_IN_ONNXRUNTIME), "trilu-infinite"]
 

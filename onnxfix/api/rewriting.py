@@ -21,8 +21,10 @@ from onnxfix.rewrite.undo import Rewriter
 from onnxfix.settings import Settings
 
 _DONE_BY_LOADING = (
+    "channel-slopes",
     "densify-weights",
     "mistyped-casts",
+    "mistyped-integers",
     "sort-nodes",
     "stale-value-info",
     "unique-tensor-names",

@@ -19,9 +19,14 @@ def producer(value: ir.Value | None, *operators: str) -> ir.Node | None:
     return node if node is not None and operator(node) in operators else None
 
 
+def is_main_graph(graph: ir.Graph) -> bool:
+    """No subgraph imports opsets."""
+    return bool(graph.opset_imports)
+
+
 def is_model_input(value: ir.Value) -> bool:
-    """The inputs of a subgraph are not. Only the main graph imports opsets."""
-    return value.is_graph_input() and value.graph is not None and bool(value.graph.opset_imports)
+    """The inputs of a subgraph are not."""
+    return value.is_graph_input() and value.graph is not None and is_main_graph(value.graph)
 
 
 def is_used(value: ir.Value) -> bool:

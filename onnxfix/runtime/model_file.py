@@ -18,4 +18,6 @@ class ModelFile:
         self.random = bool(random_nodes(model))
         self.plugins = sorted({node.op_type for node in plugin_nodes(model)})
         needs_edits = self.reduced or self.random or self.plugins or rounding_nodes(model)
-        self.runs_as_is = not (needs_edits or is_text(path) or repairs_of(model).unnamed_outputs)
+        # onnxruntime loads these, and goes wrong only when it runs them.
+        is_mended = repairs_of(model).unnamed_outputs or repairs_of(model).channel_slopes
+        self.runs_as_is = not (needs_edits or is_text(path) or is_mended)

@@ -4,6 +4,7 @@ import onnx_ir as ir
 from onnxfix.graph import Builder, Expr, attribute, constant
 from onnxfix.graph.operators.resizing import sizes_of, transformation
 from onnxfix.rewrite import Context, Declined, Lowering
+from onnxfix.targets.limit import violations
 
 from .._lib import FLOAT, INT64, Size, along, clamp, folded, in_float, inside, iota, real
 from .._lib.interpolation import cubic, tent
@@ -12,6 +13,8 @@ from ._resize import Stretch, stretches
 
 _REACH = {"linear": 1, "cubic": 2}
 _INNER_AXES = {"linear": 3, "cubic": 2}
+# No other spelling of the Resize gets round these.
+_BY_PLACE = ("resize-after-control-flow",)
 
 
 class LowerResize(Lowering):
@@ -27,6 +30,7 @@ class LowerResize(Lowering):
 
     name = "lower-resize"
     limits = (
+        *_BY_PLACE,
         "resize-antialias",
         "resize-aspect-ratio",
         "resize-axes",
@@ -52,7 +56,10 @@ class LowerResize(Lowering):
         axes = stretches(node, op)
         # TensorRT gathers no 8-bit integers, and float32 holds them all.
         y = x if nearest and (x.dtype.is_floating_point() or x.dtype.itemsize > 2) else in_float(x)
-        if y.dtype.is_floating_point() and (plain := _plain(node, y, axes)) is not None:
+        # If it breaks no limit, it is plain already, and was sent here to cure an engine.
+        broken = {limit.name for limit in violations(node, context.target)}
+        may_stay = y.dtype.is_floating_point() and broken and broken.isdisjoint(_BY_PLACE)
+        if may_stay and (plain := _plain(node, y, axes)) is not None:
             return plain.cast(x.dtype)
         positions = {s.axis: folded(s.positions(transformation(node))) for s in axes}
         for stretch in sorted(axes, key=lambda s: s.known_scale or 1):  # shrink first

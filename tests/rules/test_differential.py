@@ -25,6 +25,7 @@ RULES = [rule for rule in builtin_rules() if rule.example and rule.name not in R
 
 # Why a rule's example cannot be compared at another size.
 NOT_RESIZABLE = {
+    "channel-slopes": "onnxruntime cannot run the original",
     "input-rank": "its input has no axes, and takes the one shape that is given",
     "lower-affine-grid": "the size is stored; see OTHER_FORMS",
     "lower-erfc": "no runtime has Erfc",

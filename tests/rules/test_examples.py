@@ -13,7 +13,16 @@ from onnxfix.rewrite.examples import example_target, is_needed
 from onnxfix.targets import parse_target
 from onnxfix.targets.limit import violations
 from onnxfix.targets.releases import NEWEST_RTX, TARGETS
-from tests.support import ENGINE, build_failure, fired, installation, operators, parse, rewrite
+from tests.support import (
+    ENGINE,
+    build_failure,
+    draw,
+    fired,
+    installation,
+    operators,
+    parse,
+    rewrite,
+)
 
 RULES = builtin_rules()
 WITH_EXAMPLES = [rule for rule in RULES if rule.example]
@@ -92,7 +101,8 @@ def test_the_real_builder_refuses_a_lowerings_example(rule):
     nodes = walk(from_proto(parse(rule.example)).graph)
     limits = [limit for node in nodes for limit in violations(node, target)]
     # An engine that builds and is wrong shows only on a GPU.
-    assert any(limit.silent for limit in limits) or build_failure(parse(rule.example))
+    model = parse(rule.example)
+    assert any(limit.silent for limit in limits) or build_failure(model, None, draw(model, 0, 3))
 
 
 @each(RULES)

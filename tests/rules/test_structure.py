@@ -74,7 +74,15 @@ def test_a_reassigned_name_means_its_latest_value():
 
 @pytest.mark.parametrize("off", ["ignore", "select"])
 @pytest.mark.parametrize(
-    "name", ["mistyped-casts", "sort-nodes", "stale-value-info", "unique-tensor-names"]
+    "name",
+    [
+        "channel-slopes",
+        "mistyped-casts",
+        "mistyped-integers",
+        "sort-nodes",
+        "stale-value-info",
+        "unique-tensor-names",
+    ],
 )
 def test_a_repair_that_loading_makes_is_reported_with_its_rule_off(name, off):
     model = parse(next(rule.example for rule in builtin_rules() if rule.name == name))

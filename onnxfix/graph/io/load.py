@@ -13,6 +13,7 @@ from onnxfix.formats import foreign_format
 from onnxfix.graph.declarations import set_trust
 from onnxfix.graph.inference.shapes import infer
 from onnxfix.graph.io.mistyped import retype_casts
+from onnxfix.graph.io.operands import align_slopes, retype_integers
 from onnxfix.graph.labels import label
 from onnxfix.graph.proto.sanitize import Repairs, sanitize
 from onnxfix.graph.proto.serialize import DECLARED, inline
@@ -122,6 +123,8 @@ def _convert(
                 value.meta[DECLARED] = (value.type, value.shape)
         repairs.mistyped_casts = retype_casts(model)
         repairs.stale = infer(model)
+        repairs.mistyped_integers = retype_integers(model)
+        repairs.channel_slopes = align_slopes(model)
     except (ir.serde.SerdeError, ValueError, TypeError, KeyError, IndexError) as error:
         raise InputError(f"it is not a valid ONNX model: {first_line(error)}") from None
     return model

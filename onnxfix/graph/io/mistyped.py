@@ -17,14 +17,19 @@ def mixes_floats(node: ir.Node) -> bool:
     types = [None if value is None else value.dtype for value in node.inputs]
     if _FLOAT not in types or not any(dtype in HALVES for dtype in types):
         return False
+    return any(len({value.dtype for value in group.values()}) > 1 for group in of_one_type(node))
+
+
+def of_one_type(node: ir.Node) -> list[dict[int, ir.Value]]:
+    """The groups of operands that must have one type, by position. Untyped ones are left out."""
     if (definition := schema(node)) is None or not definition.inputs:
-        return False
-    bound: dict[str, ir.DataType] = {}
-    for position, dtype in enumerate(types):
+        return []
+    groups: dict[str, dict[int, ir.Value]] = {}
+    for position, value in enumerate(node.inputs):
         formal = definition.inputs[min(position, len(definition.inputs) - 1)]
-        if dtype and formal.is_homogeneous and bound.setdefault(formal.type_str, dtype) != dtype:
-            return True
-    return False
+        if value is not None and value.dtype and formal.is_homogeneous:
+            groups.setdefault(formal.type_str, {})[position] = value
+    return list(groups.values())
 
 
 def retype_casts(model: ir.Model) -> list[str]:

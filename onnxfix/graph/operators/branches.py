@@ -4,9 +4,11 @@ import onnx_ir as ir
 
 from onnxfix.graph.analysis.constants import is_constant, parameter
 from onnxfix.graph.analysis.contents import contents
-from onnxfix.graph.dimensions import Dimension, sizes_of
+from onnxfix.graph.declarations import dimension_name
+from onnxfix.graph.dimensions import Dimension, Symbolic, is_at_least, sizes_of
 from onnxfix.graph.schemas import attribute, named_input
-from onnxfix.graph.values import dims, producer
+from onnxfix.graph.values import dims, is_model_input, producer
+from onnxfix.graph.walks import reach, sources_of
 
 
 def branches(node: ir.Node) -> tuple[ir.Graph, ir.Graph]:
@@ -35,6 +37,33 @@ def sizes_differ(first: ir.Value, second: ir.Value) -> bool:
     if a is None or b is None or len(a) != len(b) or is_container(first):
         return False
     return any(None not in pair and pair[0] != pair[1] for pair in zip(a, b, strict=True))
+
+
+def partly_shared_axes(first: ir.Value, second: ir.Value) -> list[int]:
+    """The axes on which both have one dynamic size, if they clearly differ on another.
+
+    Axes of the model's inputs that are declared with one name count as one size here.
+    """
+    a, b = sizes_of(first), sizes_of(second)
+    if a is None or b is None or len(a) != len(b) or is_container(first):
+        return []
+    if a == b or not any(isinstance(size, Symbolic) for size in a):
+        return []
+    names = _declared_names(first, second)
+    shared, differs = [], False
+    for axis, (x, y) in enumerate(zip(a, b, strict=True)):
+        if x == y or (x in names and names[x] == names.get(y)):
+            shared += [axis] if isinstance(x, Symbolic) else []
+        else:
+            differs |= is_at_least(x, y) or is_at_least(y, x) or (x in names and y in names)
+    return shared if differs else []
+
+
+def _declared_names(*values: ir.Value) -> dict[Dimension, str]:
+    """For the sizes of the model's inputs that `values` are computed from."""
+    inputs = filter(is_model_input, reach(values, sources_of))
+    axes = (pair for v in inputs for pair in zip(sizes_of(v) or (), v.shape or (), strict=True))
+    return {size: name for size, dim in axes if (name := dimension_name(dim))}
 
 
 def unsafe_squeezes(node: ir.Node) -> list[ir.Node]:

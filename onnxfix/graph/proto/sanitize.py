@@ -30,6 +30,8 @@ class Repairs:
     """The placeholders given to graph outputs that had an empty name."""
     unsorted: bool = False
     mistyped_casts: list[str] = field(default_factory=list)
+    mistyped_integers: list[str] = field(default_factory=list)
+    channel_slopes: list[str] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
     """Tensors whose declared type or shape contradicts the graph."""
 

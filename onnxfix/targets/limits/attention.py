@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from onnxfix.graph import HALVES, attribute, dims, named_input
+from onnxfix.graph.values import is_main_graph
 from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
 
@@ -139,6 +140,24 @@ LIMITS = (
         source=BUILDS,
         run_on="rtx-1.7",
         applies=lambda node: _lacks_kernel(node) and not _is_decomposed(node),
+    ),
+    Limit(
+        name="attention-one-head",
+        operators=("Attention",),
+        releases="rtx",
+        reason="has no fused Attention kernel for one head in a batch of one",
+        source=BUILDS,
+        run_on="rtx-1.4, rtx-1.7",
+        applies=lambda node: (dims(named_input(node, "Q")) or ())[:-2] == (1, 1),
+    ),
+    Limit(
+        name="attention-in-subgraph",
+        operators=("Attention",),
+        releases=_RELEASES,
+        reason="cannot build an Attention inside an If or a Loop",
+        source=f"{_MEASURED}; https://github.com/NVIDIA/TensorRT/issues/4739, for 10.16",
+        run_on="rtx-1.4, rtx-1.7",
+        applies=lambda node: node.graph is not None and not is_main_graph(node.graph),
     ),
     Limit(
         name="attention-valid-lengths",

@@ -20,6 +20,7 @@ from onnxfix.graph import (
 from onnxfix.graph.analysis.match import Op, match
 from onnxfix.graph.operators.branches import (
     is_container,
+    partly_shared_axes,
     ranks_differ,
     result_pairs,
     sizes_differ,
@@ -49,7 +50,7 @@ def _parses_both(node: ir.Node) -> bool:
     return node.inputs[0] is not None and stored(node.inputs[0]) is None
 
 
-def _any_pair(differ: Callable[[ir.Value, ir.Value], bool]) -> Callable[[ir.Node], bool]:
+def _any_pair(differ: Callable[[ir.Value, ir.Value], object]) -> Callable[[ir.Node], bool]:
     return lambda node: _parses_both(node) and any(differ(*pair) for pair in result_pairs(node))
 
 
@@ -168,6 +169,16 @@ LIMITS = (
         run_on="rtx-1.4, rtx-1.7",
         applies=_selects_in_a_branch,
         advice="Make the selection before or after the If, or use a mask in its place.",
+    ),
+    Limit(
+        name="if-shared-size",
+        operators=("If",),
+        releases="rtx",
+        reason="fails on an If whose results share a dynamic size and differ on another axis",
+        source=BUILDS,
+        run_on="rtx-1.4, rtx-1.7",
+        applies=_any_pair(partly_shared_axes),
+        advice=_TWO_ENGINES,
     ),
     Limit(
         name="carried-sequence",

@@ -65,6 +65,13 @@ LIMITS = (
         "Output the logits and sample on the host. If only the distribution matters, export "
         "argmax(logits - log(-log(uniform))) instead.",
     ),
+    _missing(
+        ("PartitionedCall", "StatefulPartitionedCall"),
+        "cannot run a TensorFlow function that tf2onnx left unconverted",
+        "The file does not hold the function. Export again with no jit_compile=True on any "
+        "tf.function. Keras sets that itself for a convolution with groups: use DepthwiseConv2D, "
+        "or one convolution for each group.",
+    ),
     *(
         _missing(
             tuple(f"ai.onnx.ml.{name}" for name in names.split()),

@@ -1,8 +1,10 @@
 """Resize, GridSample and RoiAlign."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, rank_of, stored
+from onnxfix.graph import attribute, dims, producer, rank_of, stored
 from onnxfix.graph.operators.resizing import (
     known_scales,
     listed_axes,
@@ -10,6 +12,8 @@ from onnxfix.graph.operators.resizing import (
     sizes_of,
     transformation,
 )
+from onnxfix.graph.traits import CONTROL_FLOW, SIZE_READERS
+from onnxfix.graph.walks import search_back, sources_of
 from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
 
@@ -59,6 +63,20 @@ def _shrinks_at_opset_10(node: ir.Node) -> bool:
 def _holds_integers(node: ir.Node) -> bool:
     dtype = node.outputs[0].dtype
     return dtype is not None and dtype != ir.DataType.INT8 and not dtype.is_floating_point()
+
+
+def _is_cubic_after_control_flow(node: ir.Node) -> bool:
+    if attribute(node, "mode") != "cubic" or None not in (dims(node.inputs[0]) or ())[-2:]:
+        return False
+    return search_back(node.inputs[0], _computed_from, _leaves_control_flow) is not None
+
+
+def _computed_from(value: ir.Value) -> Sequence[ir.Value | None]:
+    return () if producer(value, *SIZE_READERS) else sources_of(value)
+
+
+def _leaves_control_flow(value: ir.Value) -> bool:
+    return producer(value, *CONTROL_FLOW) is not None
 
 
 def _aspect_ratio(node: ir.Node) -> bool:
@@ -124,6 +142,15 @@ LIMITS = (
         releases="8.5-8.6",
         reason="has no axes attribute on Resize",
         applies=_some_axes,
+    ),
+    Limit(
+        name="resize-after-control-flow",
+        operators=("Resize",),
+        releases="rtx",
+        reason="fails on a cubic Resize of a dynamic image that follows from an If or a Loop",
+        source=BUILDS,
+        run_on="rtx-1.4, rtx-1.7",
+        applies=_is_cubic_after_control_flow,
     ),
     Limit(
         name="resize-integers",
