@@ -6,8 +6,9 @@ from onnxfix.errors import Declined, InputError
 from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph.io.stamp import record_cures
 from onnxfix.healing.cures import cured
-from onnxfix.healing.findings import KIND, listed
+from onnxfix.healing.findings import KIND
 from onnxfix.healing.healer import Healer, is_suspicious, with_cures
+from onnxfix.healing.options import listed
 from onnxfix.healing.record import KnownCures
 from onnxfix.rewrite.runner import Outcome
 from onnxfix.rewrite.undo import Rewriter

@@ -15,6 +15,7 @@ from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.simulation.rounding import bare_node, widen
+from onnxfix.runtime.tensorrt.client import Kernels
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.runtime.worker import WorkerError
@@ -33,6 +34,7 @@ class SampledModel:
     samples: list[Tensors]
     profile: Profile
     tf32: bool = True
+    kernels: Kernels = "specialised"
     is_scrutinised: bool = False
     """Its outputs are wrong as soon as they are clearly further off than simulated rounding."""
 
@@ -64,6 +66,14 @@ class SampledModel:
         model = model or self.file.model
         plan = plan_build(model, self.profile, tf32=self.tf32)
         self.runtime.build(model, plan, meanwhile=meanwhile)
+
+    def on_gpu(self) -> list[Tensors]:
+        """What the engine that was built last gives for each sample."""
+        return [self.runtime.tensorrt.run(feeds, self.kernels) for feeds in self.samples]
+
+    def for_each_set_of_kernels(self) -> list["SampledModel"]:
+        sets = self.runtime.tensorrt.kernel_sets(plan_build(self.file.model, self.profile))
+        return [replace(self, kernels=kernels) for kernels in sets]
 
     def milliseconds(self) -> float | None:
         """What the engine that was built last takes."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxfix.errors import Declined, InputError, did_you_mean
-from onnxfix.graph import Builder, Expr, operator, subgraphs
+from onnxfix.graph import Builder, operator
 from onnxfix.graph.editing.functions import has_function_body
 from onnxfix.graph.inference.shapes import infer
 from onnxfix.graph.traits import operator_set
-from onnxfix.graph.values import HALVES
+from onnxfix.healing.rewrites import OWN_REWRITES
 from onnxfix.precision.retyping import copy_of
 from onnxfix.rewrite import Context, NodeRule, Stage
 from onnxfix.rewrite.discovery import builtin_rules, select_rules, selectors
@@ -19,7 +19,7 @@ from onnxfix.rewrite.runner import Rewrite, RuleFailed, run_rules
 from onnxfix.settings import Settings
 from onnxfix.targets import Target
 
-BARRIER, FP32, EXPANSION = "barrier", "fp32", "expand-function"
+BARRIER, EXPANSION = "barrier", "expand-function"
 # These are exact for any node of their operators, or decline, whatever limit they were made for.
 LOWERINGS = (
     "flatten-if",
@@ -32,7 +32,7 @@ LOWERINGS = (
     "vectorize-loop",
     EXPANSION,
 )
-RULES = (BARRIER, FP32, *LOWERINGS)
+RULES = (BARRIER, *OWN_REWRITES, *LOWERINGS)
 # TensorRT has layers or kernels of its own for these, and their definitions lose no precision.
 _WORTH_EXPANDING = operator_set("""
     AffineGrid Attention CenterCropPad Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu
@@ -63,10 +63,8 @@ class Cure:
 def suits(rule: str, node: ir.Node) -> bool:
     if rule == BARRIER:
         return True
-    if rule == FP32:
-        values = (value for value in (*node.inputs, *node.outputs) if value is not None)
-        is_plain = not subgraphs(node) and node.op_type not in ("Cast", "Constant")
-        return is_plain and any(value.dtype in HALVES for value in values)
+    if rule in OWN_REWRITES:
+        return OWN_REWRITES[rule].suits(node)
     if rule == EXPANSION:
         return node.op_type in _WORTH_EXPANDING and has_function_body(node)
     return operator(node) in _rule(rule).operators
@@ -83,7 +81,7 @@ def cured(
 
     The built-in rules then run again, to lower what a cure made. A cure that they undo is none.
     """
-    unasked = (cure for cure in cures if cure.rule != FP32 and str(cure) not in settings.cure)
+    unasked = (c for c in cures if c.rule not in OWN_REWRITES and str(c) not in settings.cure)
     if left_out := [cure for cure in unasked if selectors(_rule(cure.rule)) & {*settings.ignore}]:
         raise Declined(f"{left_out[0]}: --ignore leaves its rule out")
     barriers = tuple(cure.tensor for cure in cures if cure.rule == BARRIER)
@@ -116,9 +114,9 @@ class _Forced(NodeRule):
         return _rule(BARRIER).detect(node, context) if self.cure.rule == BARRIER else "a cure"
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Replacement:
-        rule = self.cure.rule
+        own = OWN_REWRITES.get(rule := self.cure.rule)
         try:
-            replacement = _in_fp32(node, op) if rule == FP32 else _rule(rule).fix(node, op, context)
+            replacement = own.fix(node, op) if own else _rule(rule).fix(node, op, context)
             if context.assumptions:
                 raise Declined(f"it is exact only if {context.assumptions[0]}")
         except Declined as reason:
@@ -130,9 +128,3 @@ class _Forced(NodeRule):
 
 def _rule(name: str) -> NodeRule:
     return next(r for r in builtin_rules() if r.name == name and isinstance(r, NodeRule))
-
-
-def _in_fp32(node: ir.Node, op: Builder) -> list[Expr]:
-    wide = (op(v).cast(ir.DataType.FLOAT) if v and v.dtype in HALVES else v for v in node.inputs)
-    pairs = zip(op.again(*wide), node.outputs, strict=True)
-    return [new.cast(old.dtype) if old.dtype and old.dtype in HALVES else new for new, old in pairs]

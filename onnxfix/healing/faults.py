@@ -7,13 +7,16 @@ import onnx_ir as ir
 from onnxfix.diagnosis.builds.failures import failing_nodes, failure_of
 from onnxfix.diagnosis.engine.measurements import Measurement, measure
 from onnxfix.diagnosis.engine.tracing import Tracer
+from onnxfix.diagnosis.pieces import computed
 from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.graph import label
 from onnxfix.graph.traits import SIZE_READERS
-from onnxfix.healing.cures import BARRIER, Cure
+from onnxfix.healing.cures import BARRIER, Cure, suits
 from onnxfix.healing.options import Treatment, treatments, twins
+from onnxfix.healing.rewrites import SPLIT_KERNEL
 from onnxfix.runtime.tensorrt.client import OutOfTime
 from onnxfix.runtime.tensorrt.failures import EngineFailure
+from onnxfix.verification.compare import NOISE_FACTOR
 
 _TWINS_PROBED = 15
 _TENSORS_NAMED = 3
@@ -22,7 +25,7 @@ Symptom = EngineFailure | dict[str, Measurement]
 """How a model fails; or else its tensors, as its engine computes them."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Fault:
     node: ir.Node
     description: str
@@ -65,6 +68,8 @@ def locate(sampled: SampledModel, symptom: Symptom) -> Fault | None:
         description = f"in the engine {tracer.wrong.gap.description}, from this node or one before"
         return Fault(tracer.nodes[-1], description, [], [])
     wrong, name = tracer.wrong, tracer.wrong.gap.output
+    if fused is None and wrong.gap.error <= NOISE_FACTOR * wrong.noise:
+        return None  # an output that only scrutiny objects to
     node, options = tracer.nodes[-1], treatments(tracer.nodes)
     evidence = "where the node's inputs agree"
     if fused is not None and (source := fused.producer()) is not None:
@@ -72,6 +77,10 @@ def locate(sampled: SampledModel, symptom: Symptom) -> Fault | None:
         node, options = source, [(Cure(BARRIER, fused.name or ""),), *treatments([source])]
         options += treatments(readers) if readers else []
         evidence = f"which goes when {fused.name!r} is made an output"
+    # Such a kernel spoils other tensors at random, so a barrier may seem to cure it.
+    value = computed(sampled.graph)[name]
+    near = (n for n in (value.producer(), *value.consumers()) if n and suits(SPLIT_KERNEL, n))
+    options[:0] = [(Cure(SPLIT_KERNEL, n.outputs[0].name or ""),) for n in near][:1]
     description = f"in the engine {wrong.gap.description}, {evidence}"
     probes = (name, *twins(sampled.graph, name)[:_TWINS_PROBED])
     return Fault(node, description, list(dict.fromkeys(options)), [], wrong, probes)

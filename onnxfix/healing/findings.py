@@ -4,21 +4,17 @@ import onnx_ir as ir
 
 from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph import label, location_of, walk
-from onnxfix.healing.options import Treatment
+from onnxfix.healing.options import listed
 from onnxfix.healing.search import Progress
 from onnxfix.results import Finding, Step
+from onnxfix.runtime.tensorrt.client import SPECIALISATION_ADVICE
+from onnxfix.verification.engine_run import ONLY_SPECIALISED
 from onnxfix.verification.grading import GROSS_ERROR
 from onnxfix.verification.interface import original_output_names
 from onnxfix.verification.verifier import Verifier
 
 KIND = FindingKind.ENGINE_FAULT
-_CURES_NAMED = 3
 _REPORT = "`onnxfix diagnose --repro FILE` writes a small model for a bug report to NVIDIA."
-
-
-def listed(cures: Treatment) -> str:
-    more = f" and {len(cures) - _CURES_NAMED} more" if len(cures) > _CURES_NAMED else ""
-    return ", ".join(map(str, cures[:_CURES_NAMED])) + more
 
 
 def cures_made(progress: Progress, milliseconds: float | None) -> list[Finding]:
@@ -47,6 +43,8 @@ def uncured(progress: Progress, failure: Step, model: ir.Model, verifier: Verifi
         if failure.error is not None and not progress.is_out_of_time:
             message += "; no one node is wrong by more than rounding accounts for"
             advice = "Check on real --inputs whether the error matters."
+    if failure.detail.startswith(ONLY_SPECIALISED):
+        advice = f"{advice} {SPECIALISATION_ADVICE}"
     blocks = failure.level == "build"
     return KIND.finding(message, advice=advice, blocks_build=blocks, **location_of(node))
 

@@ -1,7 +1,8 @@
 """Heals the result of `apply`, and has it verified."""
 
+import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -49,6 +50,9 @@ class Healer:
     verifier: Verifier
     banned: Collection[Rewrite]
     """The rewrites that were undone."""
+    started: float = field(default_factory=time.monotonic)
+    rounds: int = 3
+    """A cured build may give a wrong engine, and a cured engine be wrong on its other kernels."""
 
     @narrating()
     def heal(self, outcome: Outcome, verdict: Verdict) -> Healed:
@@ -63,7 +67,9 @@ class Healer:
         with baseline.runtime.staged(outcome.model) as staged:
             sampled = SampledModel.of(baseline, ModelFile(staged.path, load(staged.path)))
             tf32 = verdict.plan is None or verdict.plan.tf32
-            sampled = replace(sampled, tf32=tf32, is_scrutinised=failure is None)
+            sampled = replace(
+                sampled, tf32=tf32, kernels=verdict.kernels, is_scrutinised=failure is None
+            )
             progress = self._search(outcome.model, sampled, verdict)
         if progress.cured and (healed := self._verified(outcome, verdict, progress, sampled)):
             return healed
@@ -87,7 +93,8 @@ class Healer:
         probes = tuple(dict.fromkeys(filter(computed(sampled.graph).__contains__, cuts)))
         search = CureSearch(model, sampled, self._cured, runs=verdict.failed != "build")
         may_hang = known is not None and known.is_hang
-        with runtime.tensorrt.searching(runtime.settings.heal_timeout, may_hang):
+        left = runtime.settings.heal_timeout - (time.monotonic() - self.started)
+        with runtime.tensorrt.searching(left, may_hang):
             return search.run(known, probes)
 
     def _verified(
@@ -100,10 +107,16 @@ class Healer:
         has_run = after.verification.status("run") == "passed"
         changes = cures_made(progress, sampled.milliseconds() if has_run else None)
         healed = Healed(with_cures(outcome, model, changes), after, (*progress.cures,))
+        goes_on = self.rounds > 1 and (progress.fault is None or before.failed == "build")
+        is_other = after.kernels != before.kernels and is_suspicious(after, model)
+        if goes_on and (after.failed == "run" or is_other):
+            further = replace(self, rounds=self.rounds - 1).heal(healed.outcome, after)
+            healed = replace(further, cures=(*healed.cures, *further.cures))
+            if before.failed is not None:
+                return healed
         if before.failed is None:
-            errors = [verdict.verification.steps[-1].error or 0 for verdict in (before, after)]
-            return healed if has_run and errors[1] < errors[0] else None
-        if (before.failed, after.failed) == ("build", "run"):
-            further = self.heal(healed.outcome, after)
-            return replace(further, cures=(*healed.cures, *further.cures))
+            verdicts = before, healed.verdict
+            errors = [verdict.verification.steps[-1].error or 0 for verdict in verdicts]
+            is_better = healed.verdict.verification.level == "run" and errors[1] < errors[0]
+            return healed if is_better else None
         return healed if after.failed is None else None

@@ -6,9 +6,11 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import onnx_ir as ir
 
-from onnxfix.diagnosis.pieces import computed, reads
+from onnxfix.diagnosis.pieces import computed, reads, upstream
 from onnxfix.graph import dims, is_constant, operator, with_inner
-from onnxfix.healing.cures import BARRIER, FP32, LOWERINGS, Cure, suits
+from onnxfix.graph.traits import PRODUCTS
+from onnxfix.healing.cures import BARRIER, LOWERINGS, Cure, suits
+from onnxfix.healing.rewrites import FP32, SPLIT_KERNEL
 
 Treatment = tuple[Cure, ...]
 """Cures that are tried together."""
@@ -16,6 +18,13 @@ Treatment = tuple[Cure, ...]
 _BARRIERS_TRIED = 4
 _LOWERINGS_TRIED = 4
 _GUESSED_SIZE = 64
+_CURES_NAMED = 3
+_REPLACEMENTS = (SPLIT_KERNEL, *LOWERINGS)
+
+
+def listed(cures: Treatment) -> str:
+    more = f" and {len(cures) - _CURES_NAMED} more" if len(cures) > _CURES_NAMED else ""
+    return ", ".join(map(str, cures[:_CURES_NAMED])) + more
 
 
 def treatments(nodes: Sequence[ir.Node]) -> list[Treatment]:
@@ -29,12 +38,23 @@ def treatments(nodes: Sequence[ir.Node]) -> list[Treatment]:
         _at(FP32, [node.outputs[0] for node in region if suits(FP32, node)])
         for region in (nodes[-1:], around)
     ]
-    lowered: dict[tuple[str, str], list[ir.Value]] = defaultdict(list)
-    for node in (inner for holder in reversed(nodes) for inner in with_inner(holder)):
-        for rule in (rule for rule in LOWERINGS if suits(rule, node)):
-            lowered[rule, operator(node)].append(node.outputs[0])
-    found += [_at(rule, values) for (rule, _), values in lowered.items()][:_LOWERINGS_TRIED]
+    found += _replacements(reversed(nodes))
     return [treatment for treatment in dict.fromkeys(found) if treatment]
+
+
+def blankets(graph: ir.Graph, wrong: str) -> list[list[Treatment]]:
+    """Last resorts, each in parts that may be dropped later. They cover every node that `wrong`
+    is computed from, or shares an input with: a kernel can spoil memory that is not its own."""
+    value = computed(graph)[wrong]
+    earlier = upstream([value])
+    nodes = [node for node in graph if not earlier.isdisjoint([*node.inputs, *node.outputs])]
+    places: dict[Hashable, dict[ir.Value, None]] = defaultdict(dict)
+    for node in (node for node in nodes if node.op_type in PRODUCTS):
+        for place in (*reads(node), *node.outputs):
+            if place.producer() and not is_constant(place):
+                places[_surroundings(place)][place] = None
+    found = [[treatment + repeated(graph, treatment)] for treatment in _replacements(nodes)]
+    return [*found, *[[_at(BARRIER, values) for values in places.values()]] * bool(places)]
 
 
 def twins(graph: ir.Graph, tensor: str) -> list[str]:
@@ -47,8 +67,22 @@ def twins(graph: ir.Graph, tensor: str) -> list[str]:
 
 
 def repeated(graph: ir.Graph, treatment: Treatment) -> Treatment:
-    """The same cures at the twins of their tensors."""
-    return tuple(Cure(cure.rule, twin) for cure in treatment for twin in twins(graph, cure.tensor))
+    """The same cures at the twins of their tensors. Kernels are split throughout the model."""
+    values, found = computed(graph), list[Cure]()
+    for cure in treatment:
+        names = twins(graph, cure.tensor)
+        if cure.rule == SPLIT_KERNEL:
+            names = [n for n, v in values.items() if (p := v.producer()) and suits(cure.rule, p)]
+        found += [Cure(cure.rule, name) for name in names]
+    return tuple(cure for cure in dict.fromkeys(found) if cure not in treatment)
+
+
+def _replacements(nodes: Iterable[ir.Node]) -> list[Treatment]:
+    found: dict[tuple[str, str], list[ir.Value]] = defaultdict(list)
+    for node in (inner for holder in nodes for inner in with_inner(holder)):
+        for rule in (rule for rule in _REPLACEMENTS if suits(rule, node)):
+            found[rule, operator(node)].append(node.outputs[0])
+    return [_at(rule, values) for (rule, _), values in found.items()][:_LOWERINGS_TRIED]
 
 
 def _at(rule: str, values: Iterable[ir.Value]) -> Treatment:

@@ -1,6 +1,6 @@
 """The levels `build` and `run`: what the installed TensorRT makes of a candidate."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -9,19 +9,16 @@ import onnx_ir as ir
 from onnxfix.graph import label
 from onnxfix.progress import announce
 from onnxfix.results import Step
-from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.simulation.rounding import may_use_tf32
-from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.targets import Target
 from onnxfix.targets.limit import violations
-from onnxfix.verification.compare import EXACT, Difference, Tolerance, tolerance_for
-from onnxfix.verification.grading import Trial, unproved
-from onnxfix.verification.judgement import Judgement
+from onnxfix.verification.compare import EXACT, Tolerance, tolerance_for
+from onnxfix.verification.engine_run import EngineRun
+from onnxfix.verification.grading import Trial
 from onnxfix.verification.original.baseline import Baseline
-from onnxfix.verification.selections.replay import Unreplayable
 from onnxfix.verification.stand_in import SupportGap, find_gap
 
 
@@ -102,7 +99,7 @@ class EngineLevels:
         if run:
             attempt.run, attempt.differing = self._run(trial, attempt.build)
         step = attempt.run
-        if step and step.status != "passed" and attempt.differing and self._uses_tf32(trial):
+        if step and step.status != "passed" and attempt.differing and trial.uses_tf32:
             self._tf32_has_failed = True
             self.start(trial, run, is_wide=trial.is_wide)
             return self._attempt(trial, run)
@@ -160,72 +157,11 @@ class EngineLevels:
         return is_plugin and node.op_type not in self._builder.plugins
 
     def _run(self, trial: Trial, build: Step) -> tuple[Step, set[str]]:
-        found, baseline, step = self.installation, self.baseline, partial(Step, level="run")
+        found, step = self.installation, partial(Step, level="run")
         reason = found.cannot_run or (None if build.status == "passed" else "there is no engine")
         if reason := reason or self._why_not_run(trial.file):
             return step(status="skipped", detail=reason), set()
-        announce(f"running the engine on {found.gpu}")
-        try:
-            outputs = {n: self._outputs(trial, feeds) for n, feeds in enumerate(baseline.samples)}
-        except EngineFailure as failure:
-            trial.failure = failure
-            return step(status="failed", detail=str(failure)), set()
-        if baseline.is_random:
-            return step(status="inconclusive", detail="the model's outputs are random"), set()
-        return self._compare(trial, outputs)
-
-    def _compare(self, trial: Trial, outputs: dict[int, Tensors]) -> tuple[Step, set[str]]:
-        """A fault at a corner of the wide profile fails too, so that the narrow one is tried."""
-        baseline, tolerance = self.baseline, self._tolerance(trial.file)
-        failed = partial(Step, level="run", status="failed")
-        # TF32 is allowed for only once its flag is cleared: some releases use it regardless.
-        allows_for_tf32 = not (trial.file.reduced or self._uses_tf32(trial))
-        claim = f"the engine matches the original on {self.installation.gpu}"
-        judgement = Judgement(
-            baseline, trial, "run", claim, tolerance, trial.file.reduced, allows_for_tf32
-        )
-        gaps = self._differences(trial, outputs)
-        if judgement.may_race(gaps) and baseline.repeat_on_one_thread():
-            gaps = self._differences(trial, outputs)
-        tries_corners = trial.is_wide and not judgement.is_plainly_wrong(gaps)
-        corners = dict(enumerate(baseline.corners if tries_corners else (), len(outputs)))
-        for number, corner in corners.items():  # now, since a replay replaces the engine
-            try:
-                outputs[number] = self._outputs(trial, corner.feeds)
-            except EngineFailure as failure:
-                return failed(detail=f"with {corner.change}, {failure}"), set()
-        at_corners = self._differences(trial, {number: outputs[number] for number in corners})
-        step, faults = judgement.of([*gaps, *at_corners], partial(self._run_copy, trial), outputs)
-        if step.status != "passed":
-            return step, unproved(gaps, tolerance, judgement.noises)
-        for number, fault in faults.items():
-            return failed(detail=f"with {corners[number].change}, in the engine {fault}"), set()
-        return step, set()
-
-    def _outputs(self, trial: Trial, feeds: Tensors) -> Tensors:
-        return trial.as_original(self.tensorrt.run(feeds))
-
-    def _run_copy(self, trial: Trial, file: ModelFile, inputs: Sequence[Tensors]) -> list[Tensors]:
-        """As an engine that is built like the trial's."""
-        assert trial.plan is not None
-        announce(f"building an engine with probes with {self.installation}")
-        try:
-            self.tensorrt.build(file, trial.plan)
-            return [self.tensorrt.run(feeds) for feeds in inputs]
-        except EngineFailure as failure:
-            raise Unreplayable(f"an engine with probes fails: {failure}") from None
-
-    def _differences(self, trial: Trial, outputs: Mapping[int, Tensors]) -> list[Difference]:
-        """An FP32 engine that matches throughout needs no search for what to set apart."""
-        for is_strict in (False,) if trial.file.reduced else (True, False):
-            gaps = [
-                g
-                for n, got in outputs.items()
-                for g in self.baseline.differences(n, got, is_strict)
-            ]
-            if not any(gap.exceeds(self._tolerance(trial.file)) for gap in gaps):
-                break
-        return gaps
+        return EngineRun(self.tensorrt, self.baseline, trial, self._tolerance(trial.file)).judged()
 
     def _tolerance(self, file: ModelFile) -> Tolerance:
         return Tolerance(tolerance_for(self.runtime.settings, file), self._tolerances)
@@ -233,9 +169,6 @@ class EngineLevels:
     def _why_not_run(self, file: ModelFile) -> str | None:
         unknown = self.baseline.unavailable or file.plugins
         return self.installation.cannot_run or ("there is no reference" if unknown else None)
-
-    def _uses_tf32(self, trial: Trial) -> bool:
-        return trial.plan is not None and trial.plan.tf32 and may_use_tf32(trial.file.model)
 
     def _excused(self, attempt: _Attempt, trial: Trial, gap: SupportGap, copy: str) -> _Attempt:
         """Only a failure that the gap cannot account for stands. `copy` says what was built."""

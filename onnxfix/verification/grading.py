@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from onnxfix.results import Level, Step
 from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.simulation.rounding import may_use_tf32
+from onnxfix.runtime.tensorrt.client import Kernels
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import BuildPlan
 from onnxfix.verification.audit import RuinedTensor
@@ -61,9 +63,15 @@ class Trial:
     """The largest part of its tolerance that an output used."""
     noise: float | None = None
     """What rounding alone gives, if the last engine matched only within that."""
+    kernels: Kernels = "specialised"
+    """Those on which the last engine did worst."""
 
     is_replayed: bool = False
     """In reduced precision it selects other elements than the original does."""
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.plan is not None and self.plan.tf32 and may_use_tf32(self.file.model)
 
     def as_original(self, outputs: Tensors) -> Tensors:
         return renamed(outputs, self.names)

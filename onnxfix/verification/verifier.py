@@ -18,6 +18,7 @@ from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.simulation.rounding import may_use_tf32
+from onnxfix.runtime.tensorrt.client import Kernels
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.runtime.tensorrt.plan import BuildPlan
 from onnxfix.verification.audit import Audit, RuinedTensor
@@ -46,6 +47,8 @@ class Verdict:
     """For each level that compared results, the largest part of its tolerance that any used."""
     noise: float | None = None
     """What rounding alone gives, if the engine matched only within that."""
+    kernels: Kernels = "specialised"
+    """Those on which the engine did worst."""
 
 
 class Verifier:
@@ -143,6 +146,7 @@ class Verifier:
             trial.failure,
             dict(trial.shares),
             trial.noise,
+            trial.kernels,
         )
 
     def budget_used(self, model: ir.Model) -> Callable[[Tensors, Tensors, Tensors], float]:

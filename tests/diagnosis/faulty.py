@@ -9,23 +9,24 @@ from tests.support import run
 
 class FaultyTensorRT(TensorRT):
     """Parses for real. `damage` gets each model to build, and returns the one that onnxruntime
-    runs in place of its engine."""
+    runs in place of its engine: with `only`, for that set of kernels alone."""
 
-    def __init__(self, worker, settings, damage, order=1):
+    def __init__(self, worker, settings, damage, order=1, only=None):
         super().__init__(worker, settings, prefer_rtx=True)
         self.installation = replace(self.installation, cannot_run=None, gpu="a CPU")
-        self.damage, self.order = damage, order
+        self.damage, self.order, self.only = damage, order, only
 
     def build(self, file, plan, detailed=False, meanwhile=None):
-        self.built = self.damage(to_proto(file.model))
+        self.intact, self.built = to_proto(file.model), self.damage(to_proto(file.model))
 
     def start_build(self, file, plan):
         self.build(file, plan)
         super().start_build(file, plan)
 
-    def run(self, feeds):
-        names = [value.name for value in self.built.graph.output]
-        return dict(list(zip(names, run(self.built, feeds), strict=True))[:: self.order])
+    def run(self, feeds, kernels="specialised"):
+        model = self.built if self.only in (None, kernels) else self.intact
+        names = [value.name for value in model.graph.output]
+        return dict(list(zip(names, run(model, feeds), strict=True))[:: self.order])
 
     def milliseconds(self, feeds):
         return 1.0

@@ -15,9 +15,9 @@ from tests.support import assert_same, draw, operators, parse, run
 
 @pytest.fixture
 def plant(monkeypatch):
-    def use(damage):
+    def use(damage, only=None):
         def faulty(worker, settings, prefer_rtx):
-            return FaultyTensorRT(worker, settings, damage)
+            return FaultyTensorRT(worker, settings, damage, only=only)
 
         monkeypatch.setattr(client, "TensorRT", faulty)
 
@@ -98,6 +98,41 @@ def test_a_fault_in_every_layer_is_not_searched_for_in_each(plant, write):
     result, search = applied(write(network(blocks=12, at=-1)))
     assert (result.exit_code, result.verification.level) == (0, "run")
     assert sum(step.startswith("building") for step in search) < 24
+
+
+def test_a_cure_is_kept_only_where_it_is_needed(plant, write):
+    plant(fusion_of(3))
+    result, search = applied(write(network(blocks=6, at=-1)))
+    assert "trying without barrier:c2, barrier:c4" in search
+    assert operators(result.proto).count("ScatterND") == 1
+
+
+def test_a_fault_that_no_cure_near_its_node_removes_gets_barriers_at_every_product(plant, path):
+    def damage(model):
+        makers = {node.output[0]: node.name for node in model.graph.node}
+        is_fused = makers.get("c1") == "conv1" and has(model, "scale4")
+        return with_operator(model, "scale4", "Add") if is_fused else model
+
+    plant(damage)
+    result = onnxfix.apply(path)
+    assert (result.exit_code, result.verification.level) == (0, "run")
+    assert "barrier:c1" in healed(result)[0].message
+    assert operators(result.proto).count("ScatterND") <= 4
+
+
+@pytest.mark.parametrize("kernels", ["fallback", "specialised"])
+def test_either_set_of_kernels_may_be_the_wrong_one(plant, write, kernels):
+    plant(fusion_of(3), only=kernels)
+    model = network(blocks=6, at=2)
+    for value in (model.graph.input[0], model.graph.output[0]):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    unhealed = onnxfix.apply(model, ignore=["barrier"])
+    advice = next(found.advice for found in unhealed.findings if found.rule == "engine-fault")
+    diagnosed = onnxfix.diagnose(model)
+    assert diagnosed.first_divergence.tensor == "c3"
+    for text in (advice, " ".join(diagnosed.diagnosis.notes)):
+        assert ("specialization_strategy" in text) == (kernels == "specialised")
+    assert onnxfix.apply(model).verification.level == "run"
 
 
 def test_a_cure_by_name_needs_no_search_and_no_gpu(path):

@@ -30,8 +30,8 @@ Fails = Callable[[list[ir.Node]], bool]
 def failure_of(sampled: SampledModel, run: bool) -> EngineFailure | None:
     try:
         sampled.build()
-        for feeds in sampled.samples if run else ():
-            sampled.runtime.tensorrt.run(feeds)
+        if run:
+            sampled.on_gpu()
     except EngineFailure as failure:
         return failure
     return None

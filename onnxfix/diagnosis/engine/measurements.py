@@ -60,7 +60,7 @@ def measure(
             value.dtype = ir.DataType.from_numpy(exact()[0][value.name or ""].dtype)
     # With probes a fault is being traced, and some tensor is sure to differ.
     sampled.build(model, meanwhile=lambda: (exact(), probes and rounded()))
-    expected, actual = exact(), [sampled.runtime.tensorrt.run(feeds) for feeds in sampled.samples]
+    expected, actual = exact(), sampled.on_gpu()
     measured = {}
     for name in (name for name in {**actual[0], **expected[0]} if name in expected[0]):
         want, got = [s[name] for s in expected], [s.get(name) for s in actual]

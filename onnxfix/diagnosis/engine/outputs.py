@@ -11,13 +11,15 @@ from onnxfix.diagnosis.precision.simulation import simulate_precision
 from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.diagnosis.survey import peaks, survey
 from onnxfix.results.figures import Figures
+from onnxfix.runtime.tensorrt.client import SPECIALISATION_ADVICE
 from onnxfix.verification.compare import worst
 
 
 def diagnose_engine(sampled: SampledModel) -> Conclusion:
     found = sampled.runtime.tensorrt.installation
     answer = Conclusion("engine", f"ran engines of {found} on {found.gpu} against onnxruntime")
-    outputs = measured = measure(sampled)
+    sampled, outputs = _first_wrong(sampled, answer.notes)
+    measured = outputs
     gap = worst(tensor.gap for tensor in outputs.values())
     if any(tensor.wrong for tensor in outputs.values()):
         answer.notes.append(f"In the engine, {gap}.")
@@ -49,6 +51,18 @@ def diagnose_engine(sampled: SampledModel) -> Conclusion:
         ),
     )
     return answer
+
+
+def _first_wrong(
+    sampled: SampledModel, notes: list[str]
+) -> tuple[SampledModel, dict[str, Measurement]]:
+    """The set of kernels that is wrong, or else the last, with its outputs."""
+    for number, one in enumerate(sampled.for_each_set_of_kernels()):
+        outputs = measure(one)
+        if any(tensor.wrong for tensor in outputs.values()):
+            notes += [SPECIALISATION_ADVICE] * (number > 0)
+            break
+    return one, outputs
 
 
 def _tf32(sampled: SampledModel, outputs: dict[str, Measurement]) -> Culprit:

@@ -64,6 +64,11 @@ class Search:
         """For tensors that TensorRT will not make outputs."""
         self._measurable.difference_update(self._values[name] for name in names)
 
+    def ancestors(self, names: Iterable[str]) -> list[str]:
+        """Those of them that `wrong` is computed from."""
+        earlier = upstream([self.wrong]) - {self.wrong}
+        return [name for name in names if self._values[name] in earlier]
+
     def nodes(self) -> list[ir.Node]:
         """The wrong node, after those before it whose results cannot be measured."""
         hidden = upstream([self.wrong], lambda v: v in self._order and v not in self._measurable)

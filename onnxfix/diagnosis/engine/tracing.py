@@ -47,6 +47,7 @@ class Tracer:
     def locate(self) -> ir.Value | None:
         """Moves `wrong` to the first wrong tensor, or returns one that cures it as an output."""
         search = self._search
+        cleared_among: dict[str, list[str]] = {}
         while probes := search.probes():
             try:
                 measured = self._measure(probes)
@@ -61,6 +62,10 @@ class Tracer:
             search.record(self._right(measured), self._wrong(measured))
             self.measured |= measured
             announce(f"the earliest wrong tensor so far: {self.wrong.gap.description}")
+            # It was right among other probes, so one of them hides the fault.
+            if hiding := search.ancestors(cleared_among.get(self._name, ())):
+                return self._hidden_by(hiding)
+            cleared_among |= dict.fromkeys(self._right(measured), probes)
         return None
 
     @property

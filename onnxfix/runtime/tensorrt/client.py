@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from onnxfix.errors import InputError
 from onnxfix.runtime.inputs.samples import Tensors
@@ -30,6 +30,13 @@ WORKER = "tensorrt_worker.py"
 PROBE_SECONDS = 120
 # A build that hangs may take only this share of a search's time.
 _SHARE_OF_ONE_BUILD = 1 / 10
+
+Kernels = Literal["fallback", "specialised"]
+"""TensorRT-RTX runs a new shape on its fallback kernels, while it compiles specialised ones."""
+SPECIALISATION_ADVICE = (
+    "The engine is right until TensorRT-RTX has specialised its kernels for a shape. Setting the "
+    "runtime config's dynamic_shapes_kernel_specialization_strategy to NONE keeps it right."
+)
 
 
 class OutOfTime(Exception):
@@ -129,9 +136,14 @@ class TensorRT:
         if self.worker.busy:
             self.worker.stop()
 
-    def run(self, feeds: Tensors) -> Tensors:
+    def kernel_sets(self, plan: BuildPlan) -> tuple[Kernels, ...]:
+        """Those that a deployed engine goes through, in order. Either may be wrong alone."""
+        has_both = self.installation.rtx and plan.is_dynamic
+        return ("fallback", "specialised") if has_both else ("specialised",)
+
+    def run(self, feeds: Tensors, kernels: Kernels = "specialised") -> Tensors:
         """The outputs in the engine's own order."""
-        return self._call("engine", "run", feeds=dict(feeds))
+        return self._call("engine", "run", feeds=dict(feeds), specialised=kernels == "specialised")
 
     def milliseconds(self, feeds: Tensors, seconds: float = 0.3) -> float:
         return self._call("engine", "milliseconds", feeds=dict(feeds), seconds=seconds)

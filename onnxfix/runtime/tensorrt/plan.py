@@ -38,6 +38,10 @@ class BuildPlan:
     tf32: bool
     libraries: tuple[PluginLibrary, ...]
 
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self.shape_inputs) or any(b[0] != b[-1] for b in self.profile.shapes.values())
+
     def as_message(self) -> dict[str, Any]:
         """For the worker, which has the libraries loaded already."""
         return asdict(self) | {"libraries": None}

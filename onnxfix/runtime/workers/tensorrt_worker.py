@@ -35,7 +35,7 @@ class TensorRTWorker:
     kernels = b""
     """What TensorRT-RTX has compiled for this model's engines."""
     kernel_cache: Any = None
-    specialisation = "NONE"
+    is_specialised = True
 
     def versions(self) -> dict[str, str | None]:
         return {name: package_version(name) for name in ("tensorrt", "tensorrt_rtx")}
@@ -92,7 +92,7 @@ class TensorRTWorker:
 
     def parse(self, path: str, typed: bool) -> dict[str, Any]:
         """The network is kept as far as the parser got."""
-        self.release()
+        self._drop_engine()
         builder = self._builder()
         network = builder.create_network(network_flags(self.trt, typed))
         parser = self.trt.OnnxParser(network, self.logger)
@@ -117,9 +117,12 @@ class TensorRTWorker:
             "shape_inputs": shape_inputs,
         }
 
-    def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
+    def run(self, feeds: dict[str, Any], specialised: bool = True) -> dict[str, Any]:
         """The last engine's outputs by name, in the engine's own order."""
         try:
+            if specialised != self.is_specialised:
+                self._deactivate()
+                self.is_specialised = specialised
             runner = self._activate()
             engine = runner.engine
             # TensorRT 8 binds INT64 as INT32, every release DOUBLE as FLOAT, and some drop
@@ -159,11 +162,21 @@ class TensorRTWorker:
     def logged_layers(self) -> str:
         return self.logger.layers
 
-    def specialise(self, strategy: str, forget: bool = False) -> None:
+    def release(self) -> None:
+        self._drop_engine()
+        self.kernels = b""
+
+    def is_spent(self) -> bool:
+        """A CUDA error outlasts its model, and would be blamed on the next."""
+        if self.run_failed or self.driver is None:
+            return self.run_failed
+        return self.driver.cuCtxSynchronize() not in (0, _NO_CUDA_CONTEXT)
+
+    def _drop_engine(self) -> None:
         self._deactivate()
-        self.specialisation = strategy
-        if forget:
-            self.kernels = b""
+        self.serialized = self.network = None
+        if self.logger is not None:
+            self.logger.errors, self.logger.layers = [], ""
 
     def _deactivate(self) -> None:
         if self.runner is not None:
@@ -171,18 +184,6 @@ class TensorRTWorker:
                 self.kernels = bytes(self.kernel_cache[1].serialize() or b"")
             self.runner.deactivate()
         self.runner = self.kernel_cache = self.runtime = None
-
-    def release(self) -> None:
-        self._deactivate()
-        self.serialized = self.network = None
-        if self.logger is not None:
-            self.logger.errors, self.logger.layers = [], ""
-
-    def is_spent(self) -> bool:
-        """A CUDA error outlasts its model, and would be blamed on the next."""
-        if self.run_failed or self.driver is None:
-            return self.run_failed
-        return self.driver.cuCtxSynchronize() not in (0, _NO_CUDA_CONTEXT)
 
     def _builder(self) -> Any:
         # A classic builder loads its kernels when it is made, which takes seconds.
@@ -216,9 +217,10 @@ class TensorRTWorker:
     def _context(self, engine: Any) -> Any:
         """TensorRT-RTX compiles kernels here, and the engines of a search share most of theirs."""
         config = engine.create_runtime_config()
-        config.dynamic_shapes_kernel_specialization_strategy = getattr(
-            self.trt.DynamicShapesKernelSpecializationStrategy, self.specialisation
-        )
+        # The default changes from one set of kernels to the other at an unknown moment.
+        strategies = self.trt.DynamicShapesKernelSpecializationStrategy
+        strategy = strategies.EAGER if self.is_specialised else strategies.NONE
+        config.dynamic_shapes_kernel_specialization_strategy = strategy
         cache = config.create_runtime_cache()
         if self.kernels:
             cache.deserialize(self.kernels)
