@@ -10,13 +10,13 @@ from onnxfix.graph import walk
 from onnxfix.progress import announce
 from onnxfix.results import Level, Step
 from onnxfix.runtime.inputs.samples import Tensors
-from onnxfix.verification.compare import Difference, Tolerance, container_of, worst
+from onnxfix.verification.compare import NOISE_FACTOR, Difference, Tolerance, container_of, worst
 from onnxfix.verification.grading import GROSS_ERROR, Trial, explanation, graded, unproved
 from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.original.noise import Noise
 from onnxfix.verification.selections.decisions import Decision, find_decisions
 from onnxfix.verification.selections.replay import Replay, Runner, Unreplayable
-from onnxfix.verification.selections.rows import reorderings
+from onnxfix.verification.selections.rows import drift, reorderings
 
 # Noise that accounts for more may be a flipped selection, which would excuse anything.
 _SMOOTH_NOISE = 0.01
@@ -139,10 +139,10 @@ class Judgement:
         if not is_open:
             return None, cleared
         step = self._replayed(replay, sampled, noises)
-        for number, own in _by_case(sampled) if step.status == "passed" else ():
+        for number, own in _by_case(sampled) if step.status == "passed" and actual else ():
             if not is_tied(number, number) and self._may_have_flipped(own, self.tolerance):
-                reason = "an engine with probes is right, but gives other results"
-                return self._unreplayed(own, reason), cleared
+                assert actual is not None
+                return self._untied(own, replay.outputs(number), actual[number]), cleared
         return step, cleared
 
     def _faults(
@@ -163,6 +163,23 @@ class Judgement:
         largest = worst(gap for gap in gaps if gap.exceeds(self.tolerance))
         detail = f"{largest}, which a borderline selection may cause; {reason}"
         return Step(level=self.level, status="inconclusive", detail=detail)
+
+    def _untied(self, gaps: list[Difference], replayed: Tensors, actual: Tensors) -> Step:
+        """The engine is right only with probes. Without them it may just round otherwise."""
+        reason = "an engine with probes is right, but gives other results"
+        for gap in gaps:
+            want, own = replayed.get(gap.output), self.baseline.expected[gap.sample].get(gap.output)
+            if want is None or own is None or not gap.exceeds(self.tolerance):
+                continue
+            allowed = max(
+                GROSS_ERROR, self.tolerance.of(gap.output), NOISE_FACTOR * drift(own, want)
+            )
+            if drift(want, actual.get(gap.output)) > allowed:
+                detail = f"{gap}, which is more than a few rows; {reason}"
+                error = None if gap.problem else gap.error
+                self.trial.shares[self.level] = self.tolerance.share(gaps)
+                return Step(level=self.level, status="failed", detail=detail, error=error)
+        return self._unreplayed(gaps, reason)
 
     def _replayed(self, replay: Replay, direct: list[Difference], noises: list[Noise]) -> Step:
         gaps = [gap for gap in replay.gaps if gap.sample < len(self.baseline.samples)]

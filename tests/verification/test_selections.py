@@ -195,10 +195,13 @@ def test_a_faulty_engine_fails(original, write, fault):
     assert (step.status, builds) == ("failed", 1)
 
 
-def test_an_engine_that_is_right_only_with_probes_does_not_pass(original, write):
-    unprobed = write(detector(*FAULTS["dropped box"]))
-    step, _ = run_step(original, original, unprobed, inputs=pictures())
-    assert step.status == "inconclusive" and "an engine with probes is right" in step.detail
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [(FAULTS["dropped box"], "inconclusive"), (("stretch = {1.0}", "stretch = {1.5}"), "failed")],
+)
+def test_an_engine_that_is_right_only_with_probes_does_not_pass(original, write, changes, status):
+    step, _ = run_step(original, original, write(detector(*changes)), inputs=pictures())
+    assert step.status == status and "an engine with probes is right" in step.detail
 
 
 def test_a_detector_converts_to_fp16_and_a_faulty_one_is_caught(original, write):

@@ -11,6 +11,9 @@ from onnxfix.runtime.inputs.samples import Tensors
 
 _MOST_ROWS = 4096
 _MOST_COLUMNS = 64
+# Among fewer rows, a few that flip may change everything.
+_ENOUGH_ROWS = 16
+_LEVELS = np.linspace(0.05, 0.95, 19)
 
 
 def reorderings(expected: Tensors, actual: Tensors, slack: float) -> Iterator[Tensors]:
@@ -31,6 +34,23 @@ def reorderings(expected: Tensors, actual: Tensors, slack: float) -> Iterator[Te
                 moved |= _reordered({name: expected[name] for name in names}, actual, lead, slack)
         if moved:
             yield {**actual, **moved}
+
+
+def drift(expected: Array, actual: Array | None) -> float:
+    """How far the bulk of a selection's numbers has moved, in any order, relative to the largest.
+
+    Rows that come and go hardly change it. It is 0 where there are too few to tell.
+    """
+    if expected.dtype.kind != "f" or not expected.size or not np.isfinite(expected).all():
+        return 0
+    if actual is None or not np.isfinite(actual).all():
+        return math.inf
+    if max(expected.shape[:2], default=0) < _ENOUGH_ROWS:
+        return 0
+    if not actual.size:
+        return math.inf
+    want, got = (np.quantile(side.astype(np.float64), _LEVELS) for side in (expected, actual))
+    return float(np.median(np.abs(want - got))) / (float(np.abs(expected).max()) or 1)
 
 
 def _reordered(expected: Tensors, actual: Tensors, lead: tuple[int, ...], slack: float) -> Tensors:
