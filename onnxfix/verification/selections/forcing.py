@@ -15,6 +15,7 @@ from onnxfix.graph import (
     Builder,
     attribute,
     constant,
+    dims,
     is_constant,
     is_used,
     operator,
@@ -119,9 +120,18 @@ def _as_rows(choice: Array) -> Array:
     return np.pad(choice[:, None], ((0, 0), (2, 0))) if choice.ndim == 1 else choice
 
 
+def _add_input(
+    model: ir.Model, name: str, dtype: ir.DataType, shape: Sequence[int | None] | None
+) -> ir.Value:
+    """Without its shape, onnxruntime's own inference may refuse the model."""
+    value = ir.Value(name=name, type=ir.TensorType(dtype))
+    value.shape = None if shape is None else ir.Shape(shape)
+    model.graph.inputs.append(value)
+    return value
+
+
 def _feed(model: ir.Model, node: ir.Node, own: ir.Value, name: str) -> ir.Value:
-    forced = ir.Value(name=name, type=ir.TensorType(own.dtype or ir.DataType.FLOAT))
-    model.graph.inputs.append(forced)
+    forced = _add_input(model, name, own.dtype or ir.DataType.FLOAT, dims(own))
     readers = set(with_inner(node))
     for reader, position in list(own.uses()):
         if reader in readers:
@@ -143,8 +153,7 @@ def _feed_choice(model: ir.Model, node: ir.Node, decision: Decision) -> None:
             shown = copy.outputs[0] if suppression is node else _hoist(model, node, copy)
             shown.name = _operand_name(decision, position)
             model.graph.outputs.append(shown)
-    kept = ir.Value(name=_input_name(decision, "choice"), type=ir.TensorType(ir.DataType.INT64))
-    model.graph.inputs.append(kept)
+    kept = _add_input(model, _input_name(decision, "choice"), ir.DataType.INT64, (None, 3))
     suppression.op_type = "Identity"
     suppression.attributes.clear()
     suppression.resize_inputs(1)
