@@ -141,19 +141,45 @@ def test_attention_is_expanded_only_where_it_has_no_kernel(heads, body, is_expan
     assert build_failure(fixed) is None
 
 
-@pytest.mark.parametrize(
-    ("shape", "mode", "source"),
-    [("H,W", "linear", "s"), ("5,6", "cubic", "s"), ("H,W", "cubic", "x")],
-)
-def test_other_resizes_near_an_if_are_left(shape, mode, source):
-    model = parse(f"""
-        g (float[1,1,{shape}] x, bool c) => (float[1,1,9,9] y, float[1,1,{shape}] s)
-        <int64[4] sizes = {{1, 1, 9, 9}}> {{
-            s = If(c) <then_branch = t () => (float[] a) {{ a = Neg(x) }},
-                else_branch = e () => (float[] b) {{ b = Abs(x) }}>
-            y = Resize<mode = "{mode}">({source}, , , sizes)
+BRANCH = """s = If(c) <then_branch = t () => (float[] a) { a = Neg(x) },
+    else_branch = e () => (float[] b) { b = Abs(x) }>"""
+RECURRENCE = """steps = Transpose<perm = [2, 0, 1]>(x) all = RNN<hidden_size = 1>(steps, w, w)
+    rows = Squeeze(all, one) s = Transpose<perm = [1, 2, 0]>(rows)"""
+# The shape, the scales, the mode, what comes before, and whether TensorRT-RTX fails.
+RESIZES = [
+    ("1,1,N", "1,1,2", "nearest", RECURRENCE, True),
+    ("1,1,N", "1,1,3", "linear", BRANCH, True),
+    ("1,H,W,3", "1,2,2,1", "nearest", BRANCH, True),
+    ("1,1,N", "1,1,2", "nearest", "s = Neg(x)", False),
+    ("N,1,5", "1,1,2", "linear", BRANCH, False),
+    ("1,1,H,W", "1,1,2,2", "linear", BRANCH, False),
+    ("N,1,5,6", "1,1,2,2", "cubic", BRANCH, False),
+]
+
+
+def resized(shape, scales, mode, before):
+    rank = len(shape.split(","))
+    return parse(f"""
+        g (float[{shape}] x, bool c) => (float[{",".join("?" * rank)}] y)
+        <float[{rank}] scales = {{{scales}}}, float[1,1,1] w = {{0.5}}, int64[1] one = {{1}}> {{
+            {before} y = Resize<mode = "{mode}">(s, , scales)
         }}""")
-    assert "lower-resize" not in fired(rewrite(model))
+
+
+@pytest.mark.parametrize("form", RESIZES, ids=lambda form: f"{form[0]}-{form[2]}-{form[4]}")
+def test_a_resize_after_control_flow_is_lowered_only_where_it_fails(form):
+    model, fails = resized(*form[:-1]), form[-1]
+    sizes = draw(model), draw(model, dynamic=5)
+    assert bool(build_failure(model, *sizes)) == ("lower-resize" in fired(rewrite(model))) == fails
+    if fails:
+        assert build_failure(assert_fixes("lower-resize", model, *sizes), *sizes) is None
+
+
+@pytest.mark.gpu("rtx")
+@pytest.mark.parametrize("form", RESIZES[:3], ids=lambda form: f"{form[0]}-{form[2]}")
+def test_a_resize_after_control_flow_matches_on_an_engine(form):
+    result = onnxfix.apply(resized(*form[:-1]), verify="run", **ENGINE)
+    assert (result.exit_code, result.verification.level) == (0, "run"), result
 
 
 def test_slopes_go_to_the_channels():

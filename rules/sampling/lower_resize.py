@@ -25,6 +25,9 @@ class LowerResize(Lowering):
     static sizes the indices and weights are constants; otherwise the engine computes them. The
     work grows with the filter's width. Where a plain Resize does the same, that is used instead.
 
+    TensorRT-RTX also needs it for a 1-D, 3-D or cubic Resize of a dynamic axis anywhere after an
+    If, a Loop or an RNN, as in speech models.
+
     Interpolated integers are declined: the standard leaves their rounding open.
     """
 

@@ -6,13 +6,14 @@ import onnx_ir as ir
 
 from onnxfix.graph import attribute, dims, producer, rank_of, stored
 from onnxfix.graph.operators.resizing import (
+    kept_axes,
     known_scales,
     listed_axes,
     scales_of,
     sizes_of,
     transformation,
 )
-from onnxfix.graph.traits import CONTROL_FLOW, SIZE_READERS
+from onnxfix.graph.traits import CONTROL_FLOW, RECURRENT, SIZE_READERS
 from onnxfix.graph.walks import search_back, sources_of
 from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
@@ -65,9 +66,18 @@ def _holds_integers(node: ir.Node) -> bool:
     return dtype is not None and dtype != ir.DataType.INT8 and not dtype.is_floating_point()
 
 
-def _is_cubic_after_control_flow(node: ir.Node) -> bool:
-    if attribute(node, "mode") != "cubic" or None not in (dims(node.inputs[0]) or ())[-2:]:
-        return False
+def _is_general_and_dynamic(node: ir.Node) -> bool:
+    """Nearest and linear have kernels of their own for the last two of at least four axes."""
+    rank, kept = rank_of(node), kept_axes(node)
+    changed = [axis for axis, scale in known_scales(node).items() if scale != 1]
+    # A batch or a channel whose scale is unknown is nearly always kept.
+    changed += [a for a in listed_axes(node) if a not in kept and a >= min(2, rank - 1)]
+    first = min(changed, default=rank)
+    is_general = attribute(node, "mode") == "cubic" or rank < 4 or first < rank - 2
+    return is_general and None in (dims(node.inputs[0]) or ())[first:]
+
+
+def _follows_control_flow(node: ir.Node) -> bool:
     return search_back(node.inputs[0], _computed_from, _leaves_control_flow) is not None
 
 
@@ -76,7 +86,7 @@ def _computed_from(value: ir.Value) -> Sequence[ir.Value | None]:
 
 
 def _leaves_control_flow(value: ir.Value) -> bool:
-    return producer(value, *CONTROL_FLOW) is not None
+    return producer(value, *CONTROL_FLOW, *RECURRENT) is not None
 
 
 def _aspect_ratio(node: ir.Node) -> bool:
@@ -147,10 +157,10 @@ LIMITS = (
         name="resize-after-control-flow",
         operators=("Resize",),
         releases="rtx",
-        reason="fails on a cubic Resize of a dynamic image that follows from an If or a Loop",
+        reason="fails on this Resize of a dynamic axis after an If, a Loop or an RNN",
         source=BUILDS,
         run_on="rtx-1.4, rtx-1.7",
-        applies=_is_cubic_after_control_flow,
+        applies=lambda node: _is_general_and_dynamic(node) and _follows_control_flow(node),
     ),
     Limit(
         name="resize-integers",
