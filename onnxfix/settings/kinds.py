@@ -51,7 +51,8 @@ def _flag(value: Any) -> bool:
 
 def _positive(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"expected a number above 0, not {value!r}")
+        hint = "; a number takes no quotes" if isinstance(value, str) else ""
+        raise ValueError(f"expected a number above 0, not {value!r}{hint}")
     return float(value)
 
 

@@ -41,6 +41,8 @@ class EngineRun:
         self._corners = dict(enumerate(corners, len(baseline.samples)))
         self._probes: list[str | None] = []
         """The outputs of the engine with probes, once that has replaced the trial's."""
+        self._refusal: str | None = None
+        """Why that engine is of no use. It is not built again."""
         # TF32 is allowed for only once its flag is cleared: some releases use it regardless.
         allows_for_tf32 = not (trial.file.reduced or trial.uses_tf32)
         claim = f"the engine matches the original on {self._gpu}"
@@ -105,15 +107,16 @@ class EngineRun:
     ) -> list[Tensors]:
         """As an engine that is built like the trial's."""
         probes = [value.name for value in file.model.graph.outputs]
-        try:
-            if probes != self._probes:
-                announce(f"building an engine with probes with {self._tensorrt.installation}")
-                self._probes = []
-                self._tensorrt.build(file, self._plan)
-                self._probes = probes
-            return [self._tensorrt.run(feeds, kernels) for feeds in inputs]
-        except EngineFailure as failure:
-            raise Unreplayable(f"an engine with probes fails: {failure}") from None
+        if self._refusal is None:
+            try:
+                if probes != self._probes:
+                    announce(f"building an engine with probes with {self._tensorrt.installation}")
+                    self._tensorrt.build(file, self._plan)
+                    self._probes = probes
+                return [self._tensorrt.run(feeds, kernels) for feeds in inputs]
+            except EngineFailure as failure:
+                self._refusal = f"an engine with probes fails: {failure}"
+        raise Unreplayable(self._refusal)
 
     def _differences(self, outputs: Mapping[int, Tensors]) -> list[Difference]:
         """An FP32 engine that matches throughout needs no search for what to set apart."""
