@@ -13,7 +13,7 @@ from onnxfix.graph import label
 from onnxfix.graph.traits import SIZE_READERS
 from onnxfix.healing.cures import BARRIER, Cure, suits
 from onnxfix.healing.options import Treatment, treatments, twins
-from onnxfix.healing.rewrites import SPLIT_KERNEL
+from onnxfix.healing.rewrites import SPLIT_GROUPS
 from onnxfix.runtime.tensorrt.client import OutOfTime
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.verification.compare import NOISE_FACTOR
@@ -77,10 +77,10 @@ def locate(sampled: SampledModel, symptom: Symptom) -> Fault | None:
         node, options = source, [(Cure(BARRIER, fused.name or ""),), *treatments([source])]
         options += treatments(readers) if readers else []
         evidence = f"which goes when {fused.name!r} is made an output"
-    # Such a kernel spoils other tensors at random, so a barrier may seem to cure it.
+    # A wrong grouped convolution spoils other tensors at random, so a barrier may seem to cure it.
     value = computed(sampled.graph)[name]
-    near = (n for n in (value.producer(), *value.consumers()) if n and suits(SPLIT_KERNEL, n))
-    options[:0] = [(Cure(SPLIT_KERNEL, n.outputs[0].name or ""),) for n in near][:1]
+    near = (n for n in (value.producer(), *value.consumers()) if n and suits(SPLIT_GROUPS, n))
+    options[:0] = [(Cure(SPLIT_GROUPS, n.outputs[0].name or ""),) for n in near][:1]
     description = f"in the engine {wrong.gap.description}, {evidence}"
     probes = (name, *twins(sampled.graph, name)[:_TWINS_PROBED])
     return Fault(node, description, list(dict.fromkeys(options)), [], wrong, probes)

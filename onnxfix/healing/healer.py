@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from onnxfix.diagnosis.engine.measurements import telling_ratio
+from onnxfix.diagnosis.engine.measurements import TELLING_RATIO
 from onnxfix.diagnosis.pieces import computed
 from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.graph.io.load import load
@@ -36,13 +36,11 @@ def with_cures(outcome: Outcome, model: ir.Model, changes: Sequence[Finding]) ->
 
 
 def is_suspicious(verdict: Verdict, model: ir.Model) -> bool:
-    """Whether an engine that passed is further off than its simulation, as when a residual path
-    dilutes a wrong tensor."""
-    steps, is_reduced = verdict.verification.steps, has_reduced_precision(model)
-    if verdict.verification.level != "run":
+    """Whether an FP32 engine that passed is further off than simulated TF32, as when a residual
+    path dilutes a wrong tensor. In FP16, honest engines stray too far from their simulation."""
+    if verdict.verification.level != "run" or not verdict.noise or has_reduced_precision(model):
         return False
-    error, predicted = steps[-1].error or 0, steps[0].error if is_reduced else verdict.noise
-    return bool(predicted) and error > max(EXACT, telling_ratio(is_reduced) * (predicted or 0))
+    return (verdict.verification.steps[-1].error or 0) > max(EXACT, TELLING_RATIO * verdict.noise)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from onnxfix.diagnosis.pieces import computed, reads, upstream
 from onnxfix.graph import dims, is_constant, operator, with_inner
 from onnxfix.graph.traits import PRODUCTS
 from onnxfix.healing.cures import BARRIER, LOWERINGS, Cure, suits
-from onnxfix.healing.rewrites import FP32, SPLIT_KERNEL
+from onnxfix.healing.rewrites import FP32, SPLIT_GROUPS
 
 Treatment = tuple[Cure, ...]
 """Cures that are tried together."""
@@ -19,7 +19,7 @@ _BARRIERS_TRIED = 4
 _LOWERINGS_TRIED = 4
 _GUESSED_SIZE = 64
 _CURES_NAMED = 3
-_REPLACEMENTS = (SPLIT_KERNEL, *LOWERINGS)
+_REPLACEMENTS = (SPLIT_GROUPS, *LOWERINGS)
 
 
 def listed(cures: Treatment) -> str:
@@ -67,11 +67,11 @@ def twins(graph: ir.Graph, tensor: str) -> list[str]:
 
 
 def repeated(graph: ir.Graph, treatment: Treatment) -> Treatment:
-    """The same cures at the twins of their tensors. Kernels are split throughout the model."""
+    """The same cures at the twins of their tensors. Groups are split throughout the model."""
     values, found = computed(graph), list[Cure]()
     for cure in treatment:
         names = twins(graph, cure.tensor)
-        if cure.rule == SPLIT_KERNEL:
+        if cure.rule == SPLIT_GROUPS:
             names = [n for n, v in values.items() if (p := v.producer()) and suits(cure.rule, p)]
         found += [Cure(cure.rule, name) for name in names]
     return tuple(cure for cure in dict.fromkeys(found) if cure not in treatment)

@@ -1,20 +1,16 @@
 """Rewrites that no limit calls for, and that serve only as cures."""
 
-import functools
-import itertools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr, attribute, dims, is_constant, subgraphs
-from onnxfix.graph.operators.windows import Window, windows
 from onnxfix.graph.values import HALVES
 
-FP32, SPLIT_KERNEL = "fp32", "split-kernel"
-_TILE = (3, 3, 3)
+FP32, SPLIT_GROUPS = "fp32", "split-groups"
+_USUAL_KERNEL = 3
+_VECTOR = 8
 
 
 @dataclass(frozen=True)
@@ -36,42 +32,29 @@ def _in_fp32(node: ir.Node, op: Builder) -> list[Expr]:
 
 
 def _is_large_and_grouped(node: ir.Node) -> bool:
-    if node.op_type != "Conv" or attribute(node, "group", 1) == 1:
+    if node.op_type != "Conv" or not all(is_constant(v) for v in node.inputs[1:] if v is not None):
         return False
-    kernel = (dims(node.inputs[1]) or ())[2:]
-    is_known = node.inputs[1] is not None and is_constant(node.inputs[1])
-    return is_known and 3 < max((size or 0 for size in kernel), default=0) < 12
+    return _USUAL_KERNEL < _kernel(node) < attribute(node, "group", 1)
 
 
-def _in_tiles(node: ir.Node, op: Builder) -> list[Expr]:
-    """A convolution is the sum of those with the parts of its kernel, on shifted inputs."""
-    axes, weights, bias = windows(node), op.input(1).numpy(), op.optional_input(2)
-    before, after = zip(*map(_padding, axes), strict=True)
-    padded = op.Pad(op.input(0), pads=[0, 0, *before, 0, 0, *after])
-    parts: list[Expr] = []
-    for corner in itertools.product(*(range(0, w.kernel, _TILE[w.axis - 2]) for w in axes)):
-        x, tile = padded, weights
-        for window, start in zip(axes, corner, strict=True):
-            end = min(start + _TILE[window.axis - 2], window.kernel)
-            cut = (end - window.kernel) * window.dilation
-            x = x.slice(window.axis, start * window.dilation, cut or None)
-            tile = tile.take(range(start, end), window.axis)
-        inputs = x, op.constant(tile), None if parts else bias
-        parts += op.again(*inputs, pads=None, auto_pad=None, kernel_shape=None)
-    return [functools.reduce(operator.add, parts)]
+def _in_two_parts(node: ir.Node, op: Builder) -> list[Expr]:
+    """The groups are divided by the kernel's size, so that two convolutions which differ only in
+    that no longer have results of one shape."""
+    groups, weights, bias = attribute(node, "group"), op.input(1).numpy(), op.optional_input(2)
+    first = _kernel(node) * (_VECTOR if groups > 2 * _VECTOR * _kernel(node) else 1)
+    reads, makes, parts = weights.shape[1], len(weights) // groups, []
+    for start, end in ((0, first), (first, groups)):
+        x, own = op.input(0).slice(1, start * reads, end * reads), slice(start * makes, end * makes)
+        offsets = None if bias is None else op.constant(bias.numpy()[own])
+        parts += op.again(x, op.constant(weights[own]), offsets, group=end - start)
+    return [op.Concat(*parts, axis=1)]
 
 
-def _padding(window: Window) -> tuple[int, int]:
-    if not window.same:
-        return window.before, window.after
-    if window.size is None and window.stride > 1:
-        raise Declined("its padding depends on a size that is dynamic")
-    total = max(window.span - 1 - ((window.size or 1) - 1) % window.stride, 0)
-    small, large = total // 2, total - total // 2
-    return (small, large) if window.auto_pad == "SAME_UPPER" else (large, small)
+def _kernel(node: ir.Node) -> int:
+    return max((size or 0 for size in (dims(node.inputs[1]) or ())[2:]), default=0)
 
 
 OWN_REWRITES = {
     FP32: OwnRewrite(_has_halves, _in_fp32),
-    SPLIT_KERNEL: OwnRewrite(_is_large_and_grouped, _in_tiles),
+    SPLIT_GROUPS: OwnRewrite(_is_large_and_grouped, _in_two_parts),
 }

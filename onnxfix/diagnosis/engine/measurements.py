@@ -23,6 +23,8 @@ from onnxfix.runtime.simulation.rounding import (
 from onnxfix.settings import Settings
 from onnxfix.verification.compare import NOISE_FACTOR, Difference, difference, worst
 
+TELLING_RATIO = 1.5
+"""A right FP32 engine's error mostly stays under this many times that of simulated TF32."""
 _CLEAR_FALL = 3
 _AS_PREDICTED = 1.1
 
@@ -68,7 +70,7 @@ def measure(
         differs = any(gap.exceeds(sampled.tolerance) for gap in gaps)
         tensor = Measurement(worst(gaps), want, got, differs)
         is_strict = sampled.is_scrutinised and name in sampled.outputs
-        factor = telling_ratio(sampled.file.reduced) if is_strict else NOISE_FACTOR
+        factor = TELLING_RATIO if is_strict else NOISE_FACTOR
         measured[name] = _against_noise(tensor, rounded(), factor) if differs else tensor
     return measured
 
@@ -77,11 +79,6 @@ def has_gone(before: Measurement, now: Measurement) -> bool:
     """An error that merely dips under the tolerance has not gone."""
     floor = max(before.gap.error / _CLEAR_FALL, _AS_PREDICTED * now.noise)
     return not now.wrong and now.gap.error < floor
-
-
-def telling_ratio(is_reduced: bool) -> float:
-    """A right engine's error stays under this many times that of its simulation."""
-    return 3 if is_reduced else 1.5
 
 
 def _as_an_engine_rounds(model: ir.Model) -> None:

@@ -33,7 +33,8 @@ class TensorRTWorker:
     runner: Any = None
     run_failed = False
     kernels = b""
-    """What TensorRT-RTX has compiled for this model's engines."""
+    """The fallback kernels that TensorRT-RTX has compiled for this model's engines. Specialised
+    ones are not kept, since it takes some of them for others."""
     kernel_cache: Any = None
     is_specialised = True
 
@@ -180,7 +181,7 @@ class TensorRTWorker:
 
     def _deactivate(self) -> None:
         if self.runner is not None:
-            if self.kernel_cache is not None:
+            if self.kernel_cache is not None and not self.is_specialised:
                 self.kernels = bytes(self.kernel_cache[1].serialize() or b"")
             self.runner.deactivate()
         self.runner = self.kernel_cache = self.runtime = None
