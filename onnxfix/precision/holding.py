@@ -42,9 +42,11 @@ class Holding:
         for number, value in enumerate(self._choices):
             node, chain, graph = value.producer(), Chain(self._model), self._model.graph
             assert node is not None and value.dtype is not None
-            given = ir.Value(name=f"{_GIVEN}{number}", type=value.type)
+            rank = len(value.shape or ())
+            shape = None if value.shape is None else ir.Shape([None] * rank)
+            given = ir.Value(name=f"{_GIVEN}{number}", type=value.type, shape=shape)
             graph.inputs.append(given)
-            self._unheld[f"{_GIVEN}{number}"] = np.zeros(0, value.dtype.numpy())
+            self._unheld[f"{_GIVEN}{number}"] = np.zeros([0] * rank, value.dtype.numpy())
             taken = chain.add("Identity", value)
             taken.name, taken.type = f"{_TAKEN}{number}", value.type
             graph.extend(chain.nodes)
@@ -63,19 +65,16 @@ class Holding:
         added = {value.name for value in self._model.graph.outputs} - self._outputs
         return {name: array for name, array in results.items() if name not in added}
 
-    def budget_used(self, budget: Tolerance, exact: Tensors, rounded: Tensors) -> float:
-        """By the tensors that the decisions are taken on."""
+    def budget_used(self, budget: Tolerance, exact: Tensors, rounded: Tensors) -> dict[str, float]:
+        """By each tensor that a decision is taken on."""
         want, got = self._probing.read(exact), self._probing.read(rounded)
-        return max(
-            (
-                at_cut(decision, difference(cut, want[cut], got[cut]), want, got).error
-                / min(map(budget.of, decision.outputs))
-                for decision in self._probing.decisions
-                for cut in decision.cuts
-                if cut in want
-            ),
-            default=0,
-        )
+        used: dict[str, float] = {}
+        for decision in self._probing.decisions:
+            for cut in (cut for cut in decision.cuts if cut in want):
+                gap = at_cut(decision, difference(cut, want[cut], got[cut]), want, got)
+                share = gap.error / min(map(budget.of, decision.outputs))
+                used[cut] = max(used.get(cut, 0), share)
+        return used
 
 
 def _instead(given: ir.Value, chain: Chain, _: ir.Value) -> ir.Value:

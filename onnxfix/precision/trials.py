@@ -33,6 +33,8 @@ from onnxfix.verification.verifier import Verifier
 Nodes = Collection[ir.Node]
 Condition = Callable[[Nodes, Nodes], bool]
 """Whether a switch is on, given the nodes in 16 bits and those in TF32."""
+# A cut this many times as far off as the verdict was discounted by it, as an inherited error is.
+_DISCOUNTED = 1.5
 
 
 class Trials:
@@ -56,6 +58,8 @@ class Trials:
         self.simulated = simulated
         self._conditions: list[Condition] = []
         self._exact: dict[int, Tensors] = {}
+        self._counted: dict[int, set[str]] = {}
+        """The cuts that count on each sample. The first trial, of the whole plan, settles them."""
         self._runs = 0
         self.session = baseline.open(file, edit=self._add_switches, original_names=self._names)
 
@@ -91,7 +95,10 @@ class Trials:
             return math.inf
         used = self._budget_used(feeds, holding.outputs(exact), holding.outputs(rounded))
         if is_held:
-            used = max(used, holding.budget_used(self._budget, exact, rounded))
+            cuts = holding.budget_used(self._budget, exact, rounded)
+            most = _DISCOUNTED * self.simulated / self._budget.general
+            counted = self._counted.setdefault(sample, {c for c in cuts if cuts[c] <= most})
+            used = max([used, *(cuts[cut] for cut in counted)])
         return self._budget.general * used
 
     def _run(self, sample: int, is_held: bool, narrow: Nodes, tf32: Nodes) -> Tensors:
