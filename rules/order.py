@@ -11,7 +11,7 @@ CHAINS = (
     # Lowering the opset makes nodes, so names come last.
     "lower-opset name-nodes name-outputs",
     # Removing an If, or mending it where it stands, is cheaper than copying nodes into it.
-    "bypass-if lower-guarded-squeeze pad-if-branches sink-into-if flatten-if",
+    "bypass-if lower-guarded-squeeze pad-if-branches sink-into-if",
     # A node that needs only another type or spelling keeps its native layer.
     "carry-types expand-function",
     "drop-unused-outputs fold-operands",

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from onnxfix.graph.traits import SIZE_READERS
 from onnxfix.graph.values import producer
 
 Item = TypeVar("Item")
@@ -50,6 +51,11 @@ def reach(
 def sources_of(value: ir.Value) -> Sequence[ir.Value | None]:
     node = value.producer()
     return () if node is None else node.inputs
+
+
+def data_sources_of(value: ir.Value) -> Sequence[ir.Value | None]:
+    """Those whose elements count, and not only their shapes."""
+    return () if producer(value, *SIZE_READERS) else sources_of(value)
 
 
 def results_of(value: ir.Value) -> Iterable[ir.Value]:

@@ -164,7 +164,13 @@ class Solution:
 
     def _is_image(self, holder: str) -> bool:
         shape = self.shapes[holder]
-        return len(shape) == 4 and sum(bool(axes_in(size)) for size in shape[1:]) == 2
+        # torchvision's detectors take one image with no batch axis.
+        is_lone = len(shape) == 3 and shape[0] == 3 and holder in self._floats
+        return (len(shape) == 4 or is_lone) and sum(bool(axes_in(s)) for s in shape[1:]) == 2
+
+    @cached_property
+    def _floats(self) -> set[str | None]:
+        return {v.name for v in self.inputs if v.dtype and v.dtype.is_floating_point()}
 
     def _declare(self, value: ir.Value, ranks: Mapping[str, int]) -> Shape:
         holder, static = value.name or "", dims(value)

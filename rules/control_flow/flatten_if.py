@@ -23,6 +23,7 @@ class FlattenIf(Lowering):
 
     name = "flatten-if"
     limits = ("if-data-size",)
+    goes_first = True  # a lowered NonZero no longer shows which indices it gives
     example = """
         g (float[6] x, bool flag) => (int64[1,K] y) {
             y = If(flag) <

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from onnxfix.graph import walk
 from onnxfix.graph.analysis.failures import may_fail
 from onnxfix.graph.io.load import from_proto
 from tests.rules.tensors import advice
@@ -57,6 +56,14 @@ MODELS = {
     "two uneven axes": choice("p = Transpose(x)", f"{FOUND} q = Gather(x, at)", "float[K,L]"),
     "indices of boxes": guarded("q = Identity(keep)", "int64[K]", "int64[0]"),
     "kept boxes": guarded("q = Gather(boxes, keep)", "float[K,4]", "float[0,4]"),
+    "one mask used twice": choice(
+        "p = Neg(x)",
+        f"""good = Greater(v, low) r1 = NonZero(good) i1 = Transpose<perm = [1, 0]>(r1)
+            r2 = NonZero(good) i2 = Transpose<perm = [1, 0]>(r2)
+            boxes = GatherND(x, i1) scores = GatherND(v, i2)
+            {SUPPRESSED} q = Gather(boxes, keep)""",
+        "float[K,4]",
+    ),
     "highest coordinate": guarded(
         "top = ReduceMax<keepdims = 0>(boxes) k = Cast<to = 1>(keep) q = Mul(k, top)",
         "float[K]",
@@ -93,6 +100,14 @@ def test_lowering_inside_the_branch_is_not_enough():
     assert build_failure(rewrite(MODELS["indices of boxes"], ignore=["flatten-if"]).proto)
 
 
+def test_a_selection_from_shapes_alone_stays_in_its_branch():
+    ones = "n = Shape(v) ones = ConstantOfShape<value = int64[1] {1}>(n) rows = NonZero(ones)"
+    nodes = f"{ones} at = Squeeze(rows, c0) q = Gather(v, at)"
+    result = rewrite(choice("p = Neg(v)", nodes, "float[K]", "float[N] v, bool flag"))
+    assert not result.findings and "If" in operators(result.proto)
+    assert build_failure(result.proto) is None
+
+
 def test_a_branch_that_needs_its_condition_is_declined():
     model = choice("p = Neg(v)", f"{FOUND} first = Gather(at, c0) q = Gather(v, first)", "float[K]")
     assert "might fail if it ran when its branch is not taken" in advice(model, "flatten-if")
@@ -118,6 +133,10 @@ def test_a_branch_that_needs_its_condition_is_declined():
         ("t = Transpose(other) y = MatMul(t, x)", True),
         ("y = ArgMax(x)", True),
         ("y, at = TopK<axis = 0>(x, c2)", True),
+        ("n = Shape<end=1>(x) k = Min(n, c2) t, at = TopK<axis=0>(x, k) y = Gather(x, at)", False),
+        ("t, at = TopK<axis = 1>(x, c2) y = Gather(x, at)", True),
+        ("r = NonZero(x) at = Transpose<perm = [1, 0]>(r) y = GatherND(x, at)", False),
+        ("r = NonZero(other) at = Transpose<perm = [1, 0]>(r) y = GatherND(x, at)", True),
         ("y = ConstantOfShape(i)", True),
         ("y = RandomNormalLike(x)", True),
     ],
@@ -125,4 +144,4 @@ def test_a_branch_that_needs_its_condition_is_declined():
 def test_a_node_may_fail_unless_sizes_and_constants_prove_otherwise(nodes, fails):
     inputs = "float[N,4] x, float[M,4] other, int64[3] i"
     model = from_proto(at_opset(17, f"g ({inputs}) => (float[] y) <{CONSTANTS}> {{ {nodes} }}"))
-    assert may_fail(list(walk(model.graph))[-1]) == fails
+    assert any(map(may_fail, model.graph)) == fails

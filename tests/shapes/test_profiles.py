@@ -177,3 +177,15 @@ def test_an_engine_with_the_printed_profile_matches_over_a_prompt_and_eight_step
     result, errors = decode(write(decoder()), **ENGINE)
     assert result.verification.level == "run"
     assert len(errors) == 1 + STEPS and max(errors) < 3e-3
+
+
+def test_a_lone_image_that_is_resized_first_is_tried_at_modest_sizes(tmp_path):
+    model = parse("""
+        g (float[3,H,W] x) => (float[1,3,2,2] y)
+        <int64[1] first = {0}, int64[4] sizes = {1, 3, 8, 8}> {
+            batch = Unsqueeze(x, first)
+            square = Resize<mode = "linear">(batch, , , sizes)
+            y = MaxPool<kernel_shape = [4, 4], strides = [4, 4]>(square)
+        }""")
+    _, profile = fixed(model, tmp_path)
+    assert profile["x"] == [[3, 1, 1], [3, 64, 80], [3, 512, 512]]

@@ -17,7 +17,15 @@ from onnxfix.graph.dimensions import Dimension, equal, is_at_least, product, siz
 from onnxfix.graph.labels import operator
 from onnxfix.graph.schemas import attribute, named_input
 from onnxfix.graph.scopes import with_inner
-from onnxfix.graph.traits import ELEMENTWISE, NORMS, POOLS, REDUCTIONS, VIEWS, operator_set
+from onnxfix.graph.traits import (
+    ELEMENTWISE,
+    NORMS,
+    POOLS,
+    REDUCTIONS,
+    SELECTIONS,
+    VIEWS,
+    operator_set,
+)
 from onnxfix.graph.values import dims, producer
 from onnxfix.graph.walks import behind
 
@@ -32,8 +40,9 @@ _BY_SHAPE_ALONE |= operator_set("""
     ArgMax ArgMin BatchNormalization Conv ConvTranspose DepthToSpace Einsum Gemm GlobalAveragePool
     GlobalMaxPool PRelu SpaceToDepth
 """)
-_BY_SHAPE_AND_SETTINGS = operator_set("Pad Resize TopK")
+_BY_SHAPE_AND_SETTINGS = operator_set("Pad Resize")
 _KEPT_BOXES = Op("Gather", Op("NonMaxSuppression", "boxes"), 2, axis=1)
+_TRUE_PLACES = Op("Transpose", Op("NonZero", "mask"), perm=[1, 0])
 
 
 def may_fail(node: ir.Node) -> bool:
@@ -109,12 +118,31 @@ def _gathers(node: ir.Node) -> bool:
 
 def _searched_sizes(indices: ir.Value) -> list[Dimension]:
     """The sizes of the axes on which a selection found these indices."""
-    source = behind(indices, *VIEWS, "Slice", "Transpose")
+    if kept := match(_KEPT_BOXES, behind(indices, *SELECTIONS - {"Gather"})):
+        return _sizes(kept["boxes"])[1:2]
+    source = behind(indices, *SELECTIONS)
     if found := producer(source, "NonZero"):
         return _sizes(found.inputs[0])
-    if kept := match(_KEPT_BOXES, source):
-        return _sizes(kept["boxes"])[1:2]
+    if (found := producer(source, "TopK")) and source is found.outputs[-1]:
+        return [_sizes(found.inputs[0])[attribute(found, "axis")]]
     raise Declined("an index may have any value")
+
+
+def _gathers_by_mask(node: ir.Node) -> bool:
+    found = match(_TRUE_PLACES, node.inputs[1])
+    if found is None or attribute(node, "batch_dims"):
+        return False
+    data = _sizes(node.inputs[0])
+    return all(is_at_least(data[axis], size) for axis, size in enumerate(_sizes(found["mask"])))
+
+
+def _ranks(node: ir.Node) -> bool:
+    """K is at most the length, or is the least of some numbers of which one is."""
+    length, given = _sizes(node.inputs[0])[attribute(node, "axis")], named_input(node, "K")
+    counts = [attribute(node, "k")] if given is None else _items(given)
+    least = producer(behind(given, *VIEWS), "Min")
+    ceilings = [item for value in least.inputs for item in _items(value)] if least else counts
+    return is_at_least(counts[0], 0) and any(is_at_least(length, most) for most in ceilings)
 
 
 def _multiplies(node: ir.Node) -> bool:
@@ -185,6 +213,7 @@ _CHECKS: dict[str, Callable[[ir.Node], bool]] = {
     "Div": _divides,
     "Expand": _expands,
     "Gather": _gathers,
+    "GatherND": _gathers_by_mask,
     "If": _branches_run,
     "MatMul": _multiplies,
     "Mod": _divides,
@@ -194,4 +223,5 @@ _CHECKS: dict[str, Callable[[ir.Node], bool]] = {
     "Slice": _slices,
     "Split": _splits,
     "Squeeze": _squeezes,
+    "TopK": _ranks,
 }

@@ -52,6 +52,7 @@ class Propagation:
         self._loop_depth = 0
         self._main: ir.Graph | None = None
         self._improved: set[ir.Value | None] = set()
+        self._found: dict[ir.Value | None, ir.Value] = {}
         self._numbers = itertools.count() if names_unknowns else None
 
     def graph(self, graph: ir.Graph) -> None:
@@ -98,6 +99,8 @@ class Propagation:
             self._learn_sizes(result, sizes)
         if operator(node) == "TopK":
             self._learn_sizes(node.outputs[-1], sizes_of(result))
+        elif operator(node) == "NonZero":  # exporters repeat it for each use of a mask
+            self._learn_sizes(result, sizes_of(self._found.setdefault(node.inputs[0], result)))
 
     def _if(self, node: ir.Node) -> None:
         branches = [attribute(node, "then_branch"), attribute(node, "else_branch")]

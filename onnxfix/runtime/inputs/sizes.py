@@ -319,7 +319,7 @@ class SizeChoice:
         # After a Resize to a fixed size, a feature map no longer grows with the input.
         strides = [round(long / max(number(s), 1)) for s in sizes if doubled(s) != number(s)]
         has_images = not solution.caches and any(len(s) == 4 for s in solution.shapes.values())
-        return min(max([16 if has_images else 4, *strides]), _MAX_STRIDE)
+        return min(max([16 if has_images or solution.image_sides else 4, *strides]), _MAX_STRIDE)
 
 
 def _distinct(shapes: Iterable[Shapes]) -> list[Shapes]:

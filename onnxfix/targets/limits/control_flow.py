@@ -27,7 +27,8 @@ from onnxfix.graph.operators.branches import (
     unsafe_squeezes,
 )
 from onnxfix.graph.operators.loops import Loop
-from onnxfix.graph.traits import SIZED_BY_DATA
+from onnxfix.graph.traits import CONTROL_FLOW, SIZED_BY_DATA
+from onnxfix.graph.walks import data_sources_of, search_back
 from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.limits.selection import has_origin
 
@@ -59,21 +60,31 @@ def _ranks_differ_at_run_time(node: ir.Node) -> bool:
 
 
 def _selects_in_a_branch(node: ir.Node) -> bool:
-    selecting = filter(_is_sized_by_data, with_inner(node))
-    return _parses_both(node) and not all(is_constant(each.outputs[0]) for each in selecting)
+    return _parses_both(node) and any(map(_is_sized_by_data, with_inner(node)))
 
 
 def _is_sized_by_data(node: ir.Node) -> bool:
     if operator(node) == "Slice":
-        return has_origin(named_input(node, "ends"), _is_beyond_the_host)
-    return operator(node) in SIZED_BY_DATA
+        bounds = (named_input(node, name) for name in ("starts", "ends"))
+        return any(has_origin(bound, _is_beyond_the_host) for bound in bounds)
+    return operator(node) in SIZED_BY_DATA and any(map(_follows_from_data, node.inputs))
 
 
 def _is_beyond_the_host(value: ir.Value) -> bool:
     """A lowered NonZero counts with a CumSum. The host reads no input of a dynamic shape."""
     if is_model_input(value):
         return None in (dims(value) or ())
-    return producer(value, "CumSum") is not None and not is_constant(value)
+    return producer(value, "CumSum") is not None and _follows_from_data(value)
+
+
+def _follows_from_data(value: ir.Value | None) -> bool:
+    """A selection among numbers that follow from shapes alone builds in an If."""
+    return search_back(value, data_sources_of, _is_data) is not None
+
+
+def _is_data(value: ir.Value) -> bool:
+    is_given = value.is_graph_input() or producer(value, *CONTROL_FLOW) is not None
+    return is_given and not is_constant(value)
 
 
 def _lacks_inputs(node: ir.Node) -> bool:

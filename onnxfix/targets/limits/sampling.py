@@ -1,7 +1,5 @@
 """Resize, GridSample and RoiAlign."""
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
 from onnxfix.graph import attribute, dims, producer, rank_of, stored
@@ -13,8 +11,8 @@ from onnxfix.graph.operators.resizing import (
     sizes_of,
     transformation,
 )
-from onnxfix.graph.traits import CONTROL_FLOW, RECURRENT, SIZE_READERS
-from onnxfix.graph.walks import search_back, sources_of
+from onnxfix.graph.traits import CONTROL_FLOW, RECURRENT
+from onnxfix.graph.walks import data_sources_of, search_back
 from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
 
@@ -78,11 +76,7 @@ def _is_general_and_dynamic(node: ir.Node) -> bool:
 
 
 def _follows_control_flow(node: ir.Node) -> bool:
-    return search_back(node.inputs[0], _computed_from, _leaves_control_flow) is not None
-
-
-def _computed_from(value: ir.Value) -> Sequence[ir.Value | None]:
-    return () if producer(value, *SIZE_READERS) else sources_of(value)
+    return search_back(node.inputs[0], data_sources_of, _leaves_control_flow) is not None
 
 
 def _leaves_control_flow(value: ir.Value) -> bool:
