@@ -124,7 +124,7 @@ def _fix_verified(
                 runtime, original, reshaping.without_unasked(reason), choice, known, result
             )
         profile, tf32 = verifier.profile, verifier.allows_tf32
-        verdict, may_be_kept = way_out(verdict, verifier)
+        verdict, may_be_kept = way_out(outcome, verdict, verifier)
     reshaping.join(outcome)
     result.verification, result.undone = verdict.verification, [*reshaping.undone, *rewriter.undone]
     plan = verdict.plan or plan_build(outcome.model, profile, choice.libraries, tf32)

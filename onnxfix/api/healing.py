@@ -57,12 +57,12 @@ def heal_if_needed(
     return healed.outcome, healed.verdict
 
 
-def way_out(verdict: Verdict, verifier: Verifier) -> tuple[Verdict, bool]:
+def way_out(outcome: Outcome, verdict: Verdict, verifier: Verifier) -> tuple[Verdict, bool]:
     """Compares a wrong engine with the original's. Returns whether the model may be kept."""
     failure = verdict.verification.failure
     if failure is None or verdict.verification.level != "build":
         return verdict, False
-    theirs = verifier.original_failure
+    theirs = verifier.original_failure if outcome.rewrites else failure
     is_better = theirs is None or (
         theirs.error is not None
         and (failure.error is None or _CLEARLY_BETTER * theirs.error < failure.error)
