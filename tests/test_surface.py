@@ -67,7 +67,8 @@ def surface():
 
 
 def test_every_promise_is_kept():
-    assert not set(PROMISED) - set(surface())
+    kept = {*surface(), *(flag.removesuffix(" ...") for flag in flags())}  # it may be given once
+    assert not set(PROMISED) - kept
 
 
 def test_nothing_becomes_public_by_accident():

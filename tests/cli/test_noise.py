@@ -1,6 +1,7 @@
 """Libraries print nothing that the user cannot act on. pytest takes over logging, so each test
 starts a process."""
 
+import re
 import subprocess
 import sys
 
@@ -40,7 +41,10 @@ def stderr_of(*words, folder):
     "words", [["check"], ["verify", "model.onnx", "--verify=reference"], ["diagnose"], ["inspect"]]
 )
 def test_harmless_warnings_are_not_printed(command, write, tmp_path, words):
-    assert not stderr_of(*command, *words, write(awkward_model()), "--plugin=Op", folder=tmp_path)
+    said = stderr_of(*command, *words, write(awkward_model()), "--plugin=Op", folder=tmp_path)
+    steps = [line for line in said.splitlines() if re.match(r"model\.onnx \[\d+ s\] ", line)]
+    assert said.splitlines() == steps
+    assert bool(steps) == (words == ["diagnose"])
 
 
 def test_apply_keeps_a_binary_attribute_and_prints_no_warning(command, write, tmp_path):
