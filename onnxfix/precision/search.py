@@ -45,8 +45,6 @@ class _Conversion:
     model: ir.Model
     origins: dict[str, ir.Node]
     promoted: dict[ir.Node, str]
-    tf32_error: float | None
-    """Set if the search switched TF32 off: the error that would remain with it."""
 
 
 class PrecisionSearch:
@@ -69,7 +67,6 @@ class PrecisionSearch:
         self._mendings = self._promotions = 0
         self._has_measured = False
         self._simulated = 0.0
-        self._tf32_error: float | None = None
         self.shortfall: Shortfall | None = None
         """Why the search failed, unless a build did or the engine is plainly wrong."""
 
@@ -98,17 +95,17 @@ class PrecisionSearch:
         record_precision(model, self._precision)
         if self._is_pinned:
             shorten_pins(model)
-        self._current = _Conversion(plan, model, origins, self._planner.promoted, self._tf32_error)
+        self._current = _Conversion(plan, model, origins, self._planner.promoted)
 
     def convert_within_budget(self, verifier: Verifier) -> Verdict:
         """If no engine is right, the result is the smallest plan that passed in simulation."""
         self.apply_plan()
         verdict = self._simulate_and_verify(verifier)
-        first_miss: tuple[_Conversion, Verdict] | None = None
+        first_miss: tuple[Callable[[], None], Verdict] | None = None
         previous = math.inf
         for _ in range(_ENGINE_RETRIES):
             if verdict.failed == "run":
-                first_miss = first_miss or (self._current, verdict)
+                first_miss = first_miss or (self._checkpoint(verifier), verdict)
                 error = _error(verdict, "run", verifier)
                 if error >= _PROGRESS * previous or not self._after_run(error, verifier):
                     break
@@ -117,29 +114,30 @@ class PrecisionSearch:
                 break
             verdict = self._simulate_and_verify(verifier)
         if verdict.failed is not None and first_miss is not None:
-            self._restore(first_miss[0], verifier)
-            verdict = first_miss[1]
+            restore, verdict = first_miss
+            restore()
         self.shortfall = self._explain(verdict, verifier)
-        return self._with_tf32_notes(verdict, verifier)
+        return self._with_tf32_note(verdict, verifier)
 
     def _simulate_and_verify(self, verifier: Verifier) -> Verdict:
         """Only a plan that the simulation has no more to say about is built."""
-        passed: _Conversion | None = None
+        back_to_passed: Callable[[], None] | None = None
         while True:
             with verifier.runtime.staged(self.model) as candidate:
                 verdict = verifier.verify(candidate, exact=False, up_to="reference")
                 self._simulated = _error(verdict, "reference", verifier)
-                passed = self._current if verdict.failed is None else passed
+                if verdict.failed is None:
+                    back_to_passed = self._checkpoint(verifier)
                 if self._mend(verdict.ruined_tensors, verifier) or self._reduce(verdict, verifier):
                     continue
                 if verdict.failed is None:
                     self.shortfall = None
                     return verifier.verify(candidate, exact=False)
-            if passed is None:
+            if back_to_passed is None:
                 return verdict
             # A plan within the budget is better than none, even if it leaves no margin.
-            self._restore(passed, verifier)
-            self._mendings, self._promotions, passed = _MENDINGS, _PROMOTIONS, None
+            back_to_passed()
+            self._mendings, self._promotions, back_to_passed = _MENDINGS, _PROMOTIONS, None
 
     def _mend(self, ruined: Sequence[RuinedTensor], verifier: Verifier) -> bool:
         """Whether the ruined tensors led to a new plan."""
@@ -198,8 +196,8 @@ class PrecisionSearch:
             self.shortfall = remedy
             return False
         if remedy.tf32_error is not None:
-            self._tf32_error, verifier.allows_tf32 = remedy.tf32_error, False
-            self._current = replace(self._current, tf32_error=remedy.tf32_error)
+            verifier.allows_tf32 = False
+            verifier.tf32_reason = f"With TF32 the error would be {remedy.tf32_error:.2g}"
         reasons = {node: reason_for(region) for region in remedy.regions for node in region.nodes}
         return self._promote(reasons) or remedy.tf32_error is not None
 
@@ -227,10 +225,15 @@ class PrecisionSearch:
         self.apply_plan(plan)
         return True
 
-    def _restore(self, conversion: _Conversion, verifier: Verifier) -> None:
-        if self._tf32_error is not None and conversion.tf32_error is None:
-            self._tf32_error, verifier.allows_tf32 = None, True
-        self._current, self._planner.promoted = conversion, conversion.promoted
+    def _checkpoint(self, verifier: Verifier) -> Callable[[], None]:
+        """Returns the way back to the present plan."""
+        conversion, tf32 = self._current, (verifier.allows_tf32, verifier.tf32_reason)
+
+        def restore() -> None:
+            self._current, self._planner.promoted = conversion, conversion.promoted
+            verifier.allows_tf32, verifier.tf32_reason = tf32
+
+        return restore
 
     def _explain(self, verdict: Verdict, verifier: Verifier) -> Shortfall | None:
         failure = verdict.verification.failure
@@ -258,19 +261,16 @@ class PrecisionSearch:
     def _wide_matrix_products(self) -> list[ir.Node]:
         return remedies.wide_matrix_products(self._planner.nodes, self._current.plan.narrow)
 
-    def _with_tf32_notes(self, verdict: Verdict, verifier: Verifier) -> Verdict:
-        notes = list(verdict.verification.notes)
-        # The verifier's own note speaks of TF32 alone, which may be within the budget.
-        if self._tf32_error is not None:
-            notes = [note for note in notes if not note.startswith("TF32")]
-            notes.append(f"With TF32 the error would be {self._tf32_error:.2g}, so it must be off.")
-        is_open = not verifier.allows_tf32 and verdict.verification.level != "run"
-        is_open = is_open and verifier.runtime.target.includes(ALWAYS_TF32_FOR_MATRICES)
-        if is_open and (products := self._wide_matrix_products()):
-            notes.append(
-                f"{ALWAYS_TF32_REASON}, such as {label(products[0])!r}. Verify it on a GPU."
-            )
-        return replace(verdict, verification=replace(verdict.verification, notes=(*notes,)))
+    def _with_tf32_note(self, verdict: Verdict, verifier: Verifier) -> Verdict:
+        """If TF32 must be off, the target may not obey, and no engine has shown that it does."""
+        verification, target = verdict.verification, verifier.runtime.target
+        is_open = not verifier.allows_tf32 and verification.level != "run"
+        if not is_open or not target.includes(ALWAYS_TF32_FOR_MATRICES):
+            return verdict
+        named = map(label, self._wide_matrix_products()[:1])
+        notes = (f"{ALWAYS_TF32_REASON}, such as {name!r}. Verify it on a GPU." for name in named)
+        verification = replace(verification, notes=(*verification.notes, *notes))
+        return replace(verdict, verification=verification)
 
 
 def _error(verdict: Verdict, level: Level, verifier: Verifier) -> float:

@@ -72,6 +72,8 @@ class Verifier:
         )
         self._last: Trial | None = None
         self.allows_tf32 = True
+        self.tf32_reason: str | None = None
+        """Why a caller switched TF32 off."""
         self._narrowed: str | None = None
         """Why the profile covers only the given sizes and the samples."""
         self.tolerates: Callable[[Mismatch], bool] = lambda mismatch: False
@@ -276,7 +278,8 @@ class Verifier:
         )
         notes = [*baseline.notes, *trial.notes]
         if not self.allows_tf32:
-            notes.append(f"TF32 alone gives an error of {self._tf32_error:.2g}, so it must be off.")
+            reason = self.tf32_reason or f"TF32 alone gives an error of {self._tf32_error:.2g}"
+            notes.append(f"{reason}, so it must be off.")
         if self._narrowed:
             notes.append(
                 f"The profile covers only the sizes that work: beyond them, {self._narrowed}."

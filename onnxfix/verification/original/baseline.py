@@ -248,6 +248,8 @@ class Baseline:
                 found.cover_branches(file.model, partial(self.open, file), varier)
         if varier:
             found.vary(session, varier)
+        if self.runtime.settings.precision or any(file.reduced for file in explored):
+            found.demote_loud()
         # The last sample has the shapes that the engine is tuned for.
         self.samples[-1:-1] = (variation.feeds for variation in found.promoted)
         self.expected[-1:-1] = (variation.expected for variation in found.promoted)

@@ -25,6 +25,7 @@ _PATIENCE = 20
 _LEAST_DEADLINE = 10
 _BRANCHES_NAMED = 4
 _MOST_BOUNDARIES = 12
+_LOUD = 16
 
 VarierOf = Callable[[Variation], Varier]
 
@@ -113,6 +114,18 @@ class Exploration:
             elif variation and variation not in shown:
                 self.promoted.append(variation)
         self.variations = [v for v in self.variations if v not in self.promoted]
+
+    def demote_loud(self) -> None:
+        """Reduced precision is planned for inputs of about unit size. So it is judged on far
+        larger ones only if no output responds to any other. Call it last."""
+        loud = [variation for variation in self.promoted if variation.scale > _LOUD]
+        telling = map(self._most_telling, data_outputs(self._model, self._base.expected))
+        if loud and any(n == 2 and (v is None or v.scale <= _LOUD) for n, v in telling):
+            self.promoted = [variation for variation in self.promoted if variation not in loud]
+            self.variations += loud
+            self.notes.append(
+                f"What shows only with {loud[0].change} was compared only in FP32, on the CPU."
+            )
 
     def keep_first(self, session: Session, variations: Iterable[Variation]) -> None:
         """The first that the original accepts, unless that is kept already."""
