@@ -14,6 +14,8 @@ ALWAYS_TF32_FOR_MATRICES = OLD_RTX
 NO_UNEVEN_PADS_IN_3D_DECONVOLUTION = "8.5"
 CUMSUM_AS_LOOP = "8.5-10"
 """The parser turns CumSum into a loop over the elements."""
+NO_SELECTION_IN_IF = "rtx"
+"""Even if shapes decide the If, once the profile reaches both branches."""
 ONE_NAMESPACE = "8.5-10.1"
 """Separate subgraphs cannot use the same name for a tensor."""
 EVERY_TENSOR_UNDER_2_31 = "8.5-8.6"

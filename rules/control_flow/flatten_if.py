@@ -6,6 +6,8 @@ from onnxfix.graph.dimensions import equal, sizes_of
 from onnxfix.graph.editing.copying import Copier
 from onnxfix.graph.operators.branches import branches, is_container, result_pairs
 from onnxfix.rewrite import Context, Declined, Lowering
+from onnxfix.targets.capabilities import NO_SELECTION_IN_IF
+from onnxfix.targets.limits.control_flow import selects_in_a_branch
 
 from .._lib import INT32, INT64, widened
 
@@ -39,8 +41,18 @@ class FlattenIf(Lowering):
         }
     """
 
+    def detect(self, node: ir.Node, context: Context) -> str | None:
+        if message := super().detect(node, context):
+            return message
+        # An If on the inputs' shapes builds under some profiles, so it is no error if it stays.
+        if not context.target.includes(NO_SELECTION_IN_IF) or not selects_in_a_branch(node):
+            return None
+        if _unsafe_node(node) or not all(_have_one_rank(*pair) for pair in result_pairs(node)):
+            return None
+        return f"{context.target} cannot size a tensor by its data in an If that may go either way"
+
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr | None]:
-        if unsafe := next(filter(may_fail, with_inner(node)[1:]), None):
+        if unsafe := _unsafe_node(node):
             raise Declined(
                 f"{operator(unsafe)} node {label(unsafe)!r} might fail if it ran when its branch "
                 "is not taken; move it out of the If, or fix the condition with --bind"
@@ -54,11 +66,20 @@ class FlattenIf(Lowering):
         ]
 
 
-def _uneven_axes(first: ir.Value, second: ir.Value) -> list[int]:
+def _unsafe_node(node: ir.Node) -> ir.Node | None:
+    return next(filter(may_fail, with_inner(node)[1:]), None)
+
+
+def _have_one_rank(first: ir.Value, second: ir.Value) -> bool:
     a, b = sizes_of(first), sizes_of(second)
-    if is_container(first) or a is None or b is None or len(a) != len(b):
+    return not is_container(first) and a is not None and b is not None and len(a) == len(b)
+
+
+def _uneven_axes(first: ir.Value, second: ir.Value) -> list[int]:
+    if not _have_one_rank(first, second):
         raise Declined("its branches are not known to return tensors of one rank")
-    return [axis for axis in range(len(a)) if not equal(a[axis], b[axis])]
+    pairs = zip(sizes_of(first) or (), sizes_of(second) or (), strict=True)
+    return [axis for axis, (a, b) in enumerate(pairs) if not equal(a, b)]
 
 
 def _chosen(condition: Expr, first: Expr, second: Expr, uneven: list[int]) -> Expr:

@@ -72,12 +72,13 @@ class VectorizeLoop(Lowering):
     def fix(self, node: ir.Node, op: Builder, context: Context) -> list[Expr | None]:
         loop = Loop(node)
         if not _only_collects(loop):
-            raise Declined("it may end early, or carries a value that it does not only append to")
+            raise Declined("it may end early, or an iteration reads what those before it made")
         known = loop.trips()
         trips: Size = at_least(op(loop.limit).reshape(1), 0) if known is None else known
         batch = Batch(op, trips, _given(op, loop, trips))
         appended = [_appended(carried) for carried in loop.carried]
-        batch.run(_nodes_behind(loop, [*appended, *(step for step, _ in loop.scanned)]))
+        needed = _needed(loop)
+        batch.run(node for node in loop.body if needed.intersection(node.outputs))
         joined = [
             _joined(op(carried.initial), batch.rows(op(row).value, op(carried.initial)))
             for carried, row in zip(loop.carried, appended, strict=True)
@@ -87,7 +88,9 @@ class VectorizeLoop(Lowering):
 
 
 def _only_collects(loop: Loop) -> bool:
-    return loop.runs_to_limit and loop.has_limit and all(map(_appended, loop.carried))
+    if not loop.runs_to_limit or not loop.has_limit or not all(map(_appended, loop.carried)):
+        return False
+    return _needed(loop).isdisjoint(carried.before for carried in loop.carried)
 
 
 def _appended(carried: Carried) -> ir.Value | None:
@@ -113,15 +116,15 @@ def _given(op: Builder, loop: Loop, trips: Size) -> dict[ir.Value, Value]:
     return given | {v: op.constant(op(v).numpy()) for v in loop.body.initializers.values()}
 
 
-def _nodes_behind(loop: Loop, results: list[ir.Value | None]) -> list[ir.Node]:
+def _needed(loop: Loop) -> set[ir.Value]:
+    """What one iteration's own results are computed from."""
+
     def sources(value: ir.Value) -> list[ir.Value | None]:
         node = value.producer()
         return list(node.inputs) if node is not None and node.graph is loop.body else []
 
-    needed = set(reach(results, sources))
-    if any(carried.before in needed for carried in loop.carried):
-        raise Declined("an iteration reads the results of those before it")
-    return [node for node in loop.body if needed.intersection(node.outputs)]
+    results = [*map(_appended, loop.carried), *(step for step, _ in loop.scanned)]
+    return set(reach(results, sources))
 
 
 def _joined(initial: Expr, rows: Expr) -> Expr:

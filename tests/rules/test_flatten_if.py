@@ -108,6 +108,19 @@ def test_a_selection_from_shapes_alone_stays_in_its_branch():
     assert build_failure(result.proto) is None
 
 
+def test_an_if_on_a_shape_is_flattened_if_that_is_safe_and_is_otherwise_no_finding():
+    def on_shape(nodes):
+        before = "n = Shape(v) flag = Equal(n, c1)"
+        return choice("p = Neg(v)", f"{FOUND} {nodes}", "float[K]", "float[N] v", before)
+
+    safe = on_shape("q = Gather(v, at)")
+    sizes = [draw(safe, dynamic=size) for size in (1, 4)]
+    assert build_failure(rewrite(safe, ignore=["flatten-if"]).proto, *sizes)
+    assert build_failure(assert_fixes("flatten-if", safe, *sizes), *sizes) is None
+    result = rewrite(on_shape("first = Gather(at, c0) q = Gather(v, first)"))
+    assert not result.findings and build_failure(result.proto) is None
+
+
 def test_a_branch_that_needs_its_condition_is_declined():
     model = choice("p = Neg(v)", f"{FOUND} first = Gather(at, c0) q = Gather(v, first)", "float[K]")
     assert "might fail if it ran when its branch is not taken" in advice(model, "flatten-if")

@@ -98,19 +98,15 @@ def test_the_first_of_equal_extremes_wins_across_tiles(search):
     assert_fixes("vectorize-loop", model, *ties)
 
 
-@pytest.mark.parametrize(
-    ("body", "reason"),
-    [
-        ("result = ReduceMean<axes = [0, 2, 3], keepdims = 0>(resized)", "ReduceMean node"),
-        (
-            f"{SEARCH.format('ArgMax').replace('result', 'own')}"
-            " sum = ReduceSum<keepdims = 0>(so_far, c0) result = Add(own, sum)",
-            "an iteration reads the results of those before it",
-        ),
-    ],
-)
-def test_what_cannot_be_done_at_once_is_declined(body, reason):
-    assert reason in advice(over_boxes(body, "2"), "vectorize-loop")
+def test_an_operator_that_needs_the_whole_box_is_declined():
+    model = over_boxes("result = ReduceMean<axes = [0, 2, 3], keepdims = 0>(resized)", "2")
+    assert "ReduceMean node" in advice(model, "vectorize-loop")
+
+
+def test_a_loop_that_reads_its_earlier_results_is_left():
+    own = SEARCH.format("ArgMax").replace("result", "own")
+    body = f"{own} sum = ReduceSum<keepdims = 0>(so_far, c0) result = Add(own, sum)"
+    assert [f.rule for f in rewrite(over_boxes(body, "2")).findings] == ["unroll-loop"]
 
 
 def test_a_trip_count_from_an_input_may_be_zero_or_negative():

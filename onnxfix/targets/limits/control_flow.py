@@ -28,7 +28,7 @@ from onnxfix.graph.operators.branches import (
 )
 from onnxfix.graph.operators.loops import Loop
 from onnxfix.graph.traits import CONTROL_FLOW, SIZED_BY_DATA
-from onnxfix.graph.walks import data_sources_of, search_back
+from onnxfix.graph.walks import data_sources_of, search_back, sources_of
 from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.limits.selection import has_origin
 
@@ -59,8 +59,19 @@ def _ranks_differ_at_run_time(node: ir.Node) -> bool:
     return _any_pair(ranks_differ)(node) and not is_constant(node.inputs[0])
 
 
-def _selects_in_a_branch(node: ir.Node) -> bool:
+def selects_in_a_branch(node: ir.Node) -> bool:
     return _parses_both(node) and any(map(_is_sized_by_data, with_inner(node)))
+
+
+def _is_decided_by_data(node: ir.Node) -> bool:
+    """TensorRT drops a branch that no shape in the profile takes."""
+    condition = node.inputs[0]
+    counts = search_back(condition, sources_of, _is_selected) is not None
+    return counts or _follows_from_data(condition)
+
+
+def _is_selected(value: ir.Value) -> bool:
+    return (node := value.producer()) is not None and _is_sized_by_data(node)
 
 
 def _is_sized_by_data(node: ir.Node) -> bool:
@@ -178,7 +189,7 @@ LIMITS = (
         reason="cannot size a tensor by its data inside an If",
         source=BUILDS,
         run_on="rtx-1.4, rtx-1.7",
-        applies=_selects_in_a_branch,
+        applies=lambda node: selects_in_a_branch(node) and _is_decided_by_data(node),
         advice="Make the selection before or after the If, or use a mask in its place.",
     ),
     Limit(
