@@ -1,5 +1,6 @@
 """Real onnxruntime and TensorRT, as yardsticks that do not go through onnxfix's verifier."""
 
+import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +10,12 @@ import onnx
 import onnxruntime as ort
 
 import onnxfix
-from onnxfix.graph.io.load import load
+from onnxfix.graph.io.load import from_proto, load
+from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.rewrite.examples import parse_example as parse
 from onnxfix.runtime.inputs.profile import profile_of_samples
 from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.saturation import avoid_saturation
 from onnxfix.runtime.tensorrt.client import open_tensorrt
 from onnxfix.runtime.tensorrt.plan import plan_build
 from onnxfix.settings import Settings
@@ -56,9 +59,15 @@ def session_of(model):
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    if isinstance(model, onnx.ModelProto) and any(map(_has_integer_product, model.graph.node)):
+        avoid_saturation(copy := from_proto(model))
+        model = to_proto(copy)
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def _has_integer_product(node):
+    return re.match("(QLinear|DynamicQuantize)(Conv|MatMul)|MatMulInteger|QGemm|QAtt", node.op_type)
 
 
 def assert_same(expected, actual, tolerance=1e-4):

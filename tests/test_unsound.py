@@ -77,7 +77,7 @@ def test_a_model_that_tf32_alone_ruins_is_built_without_it(tmp_path):
     for level in ("reference", "build"):
         result = onnxfix.apply(model, tmp_path / "out.onnx", precision="fp16", verify=level)
         assert "--noTF32" in result.next_command
-        assert any("TF32 alone" in note for note in result.verification.notes)
+        assert any("TF32" in note and "must be off" in note for note in result.verification.notes)
 
 
 @pytest.mark.gpu("8.5")

@@ -16,6 +16,7 @@ from onnxfix.graph.io.save import save
 from onnxfix.runtime.adapter import Adapter
 from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
+from onnxfix.runtime.saturation import avoid_saturation
 from onnxfix.runtime.scratch import Scratch
 from onnxfix.runtime.simulation.rounding import widen
 from onnxfix.runtime.substitutes import cut_out_plugins, rounding_nodes, seed_random_nodes
@@ -59,6 +60,7 @@ class Session:
             del node.attributes["accuracy_level"]
         (edit or widen)(model)
         _spell_out_idle_casts(model)
+        avoid_saturation(model)
         model.ir_version = min(model.ir_version, _WIDELY_READ_IR)
         self._inputs = runtime_inputs(model)
         self._path = scratch.new_path()

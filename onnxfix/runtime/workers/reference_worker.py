@@ -27,8 +27,6 @@ class ReferenceWorker:
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         # It would share a buffer between axes named "?", whatever their sizes.
         options.enable_mem_reuse = False
-        # Without this, uint8 x int8 kernels saturate on processors that lack VNNI.
-        options.add_session_config_entry("session.x64quantprecision", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self.session = ort.InferenceSession(
             path, options, ["CPUExecutionProvider"], enable_fallback=False
