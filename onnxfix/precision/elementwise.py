@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxfix.graph import Array, attribute, dims, named_input, producer, scalar
 from onnxfix.graph.analysis.squares import base_of_square
+from onnxfix.graph.traits import ROUNDINGS
 from onnxfix.precision.interval import Ball, Interval, assumed, bounded, proved_if, trusted
 from onnxfix.precision.operators import RESHAPES, reduced_sizes
 
@@ -49,6 +50,8 @@ def elementwise(node: ir.Node, inputs: list[Interval]) -> Interval | None:
     match name:
         case "Add" | "Sum":
             return functools.reduce(add, inputs)
+        case "Sub" if _is_rounding_of(*node.inputs):
+            return bounded(-1, 1, 0.6)
         case "Sub":
             return add(x, negated(inputs[1]))
         case "Neg":
@@ -109,6 +112,12 @@ def moved(node: ir.Node, inputs: list[Interval]) -> Interval:
     is_padded = any(attribute(node, "pads", [])) or "SAME" in attribute(node, "auto_pad", "")
     has_gaps = name == "MaxPool" and max(attribute(node, "dilations", [1])) > 1
     return proved_if(not (has_gaps and is_padded), union(parts))
+
+
+def _is_rounding_of(*pair: ir.Value | None) -> bool:
+    """Whether either is the other rounded, so that their difference is a fraction."""
+    roundings = (producer(value, *ROUNDINGS) for value in pair)
+    return any(node is not None and node.inputs[0] in pair for node in roundings)
 
 
 def _only_zeroes_weights(where: ir.Node, inputs: list[Interval]) -> bool:

@@ -91,6 +91,18 @@ def test_samples_decide_what_the_graph_cannot_prove():
     assert onnxfix.verify(model, result.proto, inputs=louder).ok
 
 
+def test_interpolation_weights_do_not_take_the_size_of_their_coordinates():
+    model = with_weights(
+        """g (float[8,1] at, float[8,16] x) => (float[8,16] y) <float width = {500}> {
+            p = Mul(at, width) whole = Floor(p) [fraction] f = Sub(p, whole)
+            h = Mul(x, f) y = MatMul(h, w) }""",
+        w=normal(16, 16, scale=0.3),
+    )
+    result = converted(model)
+    assert "fraction" in wide_nodes(result)
+    assert not result.precision.rescaled and not result.precision.promoted
+
+
 def sensitive_model():
     """Only the sum `shifted` loses digits."""
     return with_weights(
