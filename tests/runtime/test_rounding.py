@@ -4,7 +4,7 @@ import pytest
 from onnxfix.graph.io.load import from_proto
 from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.runtime.simulation.rounding import TF32_BITS, round_operands
-from tests.support import parse, run
+from tests.support import draw, error, parse, run
 
 DROPPED = np.uint32(2**13 - 1)
 
@@ -27,3 +27,11 @@ def test_simulated_tf32_is_exact_to_the_bit(product, offset):
     (y,) = run(to_proto(model), {"x": x[None, None]})
     expected = (x.view(np.uint32) + np.uint32(offset)) & ~DROPPED
     np.testing.assert_array_equal(y.ravel(), expected.view(np.float32))
+
+
+def test_a_transform_that_tensorrt_makes_a_convolution_is_rounded_too():
+    proto = parse("""g (float[1,16,1] x) => (float[1,4,3,2] y)
+        <int64 step = {4}, float[4] window = {1,2,2,1}> { y = STFT(x, step, window) }""")
+    round_operands(model := from_proto(proto), TF32_BITS)
+    feeds = draw(proto)
+    assert 1e-5 < error(*run(proto, feeds), *run(to_proto(model), feeds)) < 1e-3

@@ -21,7 +21,11 @@ from onnxfix.graph.values import HALVES, is_used, runtime_inputs
 TF32_BITS = 11
 _FLOAT = ir.DataType.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision")
-_PRODUCTS = dict.fromkeys(PRODUCTS, 2) | dict.fromkeys(RECURRENT | {"Attention"}, 3)
+_PRODUCTS = {
+    **dict.fromkeys(("DFT", "STFT"), 1),
+    **dict.fromkeys(PRODUCTS | {"DeformConv"}, 2),
+    **dict.fromkeys(RECURRENT | {"Attention"}, 3),
+}
 """How many of the first inputs are multiplied."""
 # Rounding a rounded number changes nothing, so leaving these common ones out only saves time.
 ROUND_NOTHING = SELECTIONS - GATHERS - {"Tile"} | {"Constant", "Gather", "Relu"}
@@ -36,7 +40,7 @@ def has_reduced_precision(model: ir.Model) -> bool:
 def may_use_tf32(model: ir.Model) -> bool:
     """Whether a node may multiply FP32 matrices. What another domain's nodes do is unknown."""
     return any(
-        node.domain or node.op_type in (*_PRODUCTS, "DeformConv", "DFT", "STFT")
+        node.domain or node.op_type in _PRODUCTS
         for node in walk(model.graph)
         if node.outputs[0].dtype in (_FLOAT, ir.DataType.DOUBLE, None)
     )
