@@ -16,6 +16,7 @@ from tests.support import (
     draw,
     error,
     fired,
+    installation,
     operators,
     parse,
     rewrite,
@@ -87,9 +88,15 @@ def test_each_branch_keeps_its_results(name):
     assert_fixes(REPAIRS[name], case(name), *samples(name), tolerance=tolerance)
 
 
+def cannot_run(name):
+    return name == "if-cache-dynamic-batch" and installation().version.startswith("1.4")
+
+
 @pytest.mark.gpu("rtx")
 @pytest.mark.parametrize("name", REPAIRS)
 def test_each_branch_matches_on_an_engine(name):
+    if cannot_run(name):
+        pytest.xfail("TensorRT-RTX 1.4 builds this engine, and lacks a kernel to run it")
     fixed = rewrite(case(name)).proto
     for feeds in samples(name):
         (want,), (got,) = run(case(name), feeds), run_engine(fixed, feeds)
@@ -101,7 +108,12 @@ def test_each_branch_matches_on_an_engine(name):
 @pytest.mark.parametrize("name", FIXED)
 def test_it_is_verified_on_an_engine(name):
     result = onnxfix.apply(case(name), verify="run", **ENGINE)
-    assert (result.exit_code, result.verification.level) == (0, "run"), result
+    if cannot_run(name):
+        found = {finding.rule: finding for finding in result.findings}
+        assert (result.exit_code, found["engine-fault"].node) == (1, "present")
+        assert "--bind use_cache_branch" in found["constant-input"].advice
+    else:
+        assert (result.exit_code, result.verification.level) == (0, "run"), result
 
 
 def test_an_invalid_node_in_a_loop_is_a_finding():

@@ -67,6 +67,7 @@ def rules_found(model, rule):
 
 def assert_reaches(level, result):
     """TensorRT-RTX has no NonMaxSuppression, so it can only try a lowered copy."""
+    assert result.proto is not None, result
     if installation().rtx and "NonMaxSuppression" in operators(result.proto):
         claim = {"build": "builds an engine from a copy", "run": "the engine matches"}[level]
         assert any(claim in step.detail for step in result.verification.steps), result

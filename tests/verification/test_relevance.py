@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnxfix
-from tests.support import ENGINE, parse
+from tests.support import ENGINE, parse, rewrite
 
 WEIGHTS = {"table": (20, 8), "wq": (8, 8), "wc": (8, 3), "wb": (8, 4)}
 # `stray` goes to the positions that the mask leaves out. HALF makes a candidate reduced.
@@ -124,6 +124,7 @@ def test_other_models_lose_no_rows(form, prior):
 
 @pytest.mark.gpu
 def test_an_engine_is_judged_at_real_positions():
-    candidate = built(ENCODER, *STRAY, half=True)
+    # The barriers keep TensorRT-RTX 1.4 from fusing one-head attention with its residual.
+    candidate = rewrite(built(ENCODER, *STRAY, half=True), barrier=["scores", "mixed"]).proto
     found = onnxfix.verify(built(ENCODER), candidate, inputs=PADDED, **ENGINE).verification
-    assert found.level == "run" and "padded positions" in found.steps[2].detail
+    assert found.level == "run" and "padded positions" in found.steps[2].detail, found
