@@ -29,6 +29,7 @@ LOWERINGS = (
     "lower-pool",
     "lower-resize",
     "lower-space-to-depth",
+    "lower-stft",
     "vectorize-loop",
     EXPANSION,
 )

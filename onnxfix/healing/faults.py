@@ -13,7 +13,7 @@ from onnxfix.graph import label
 from onnxfix.graph.traits import SIZE_READERS
 from onnxfix.healing.cures import BARRIER, Cure, suits
 from onnxfix.healing.options import Treatment, treatments, twins
-from onnxfix.healing.rewrites import SPLIT_GROUPS
+from onnxfix.healing.rewrites import SPLIT_GROUPS, rival_convolutions
 from onnxfix.runtime.tensorrt.client import OutOfTime
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.verification.compare import NOISE_FACTOR
@@ -36,6 +36,8 @@ class Fault:
     """Otherwise, the first tensor that is wrong."""
     probes: tuple[str, ...] = ()
     """That tensor, and those that the same fault may spoil in other layers."""
+    is_guess: bool = False
+    """It was not traced, so only its own cure can confirm it."""
 
 
 def examine(sampled: SampledModel, runs: bool, probes: tuple[str, ...] = ()) -> Symptom:
@@ -55,6 +57,22 @@ def summary(symptom: Symptom) -> str:
         return f"TensorRT fails: {symptom}"
     wrong = [tensor.gap.description for tensor in symptom.values() if tensor.wrong]
     return "; ".join(wrong[:_TENSORS_NAMED]) or "nothing is wrong"
+
+
+def suspected(sampled: SampledModel, symptom: Symptom) -> Fault | None:
+    """A fault that cannot be traced well, since it spoils tensors that do not depend on it."""
+    if isinstance(symptom, EngineFailure) or is_sound(symptom) or sampled.kernels != "specialised":
+        return None
+    if (rivals := rival_convolutions(sampled.graph)) is None:
+        return None
+    (node, other), wrong = rivals, next(tensor for tensor in symptom.values() if tensor.wrong)
+    description = (
+        f"in the engine {wrong.gap.description}, and {label(other)!r} has as many groups as this "
+        "node and another kernel"
+    )
+    cure = Cure(SPLIT_GROUPS, node.outputs[0].name or "")
+    probes = tuple(name for name in symptom if name not in sampled.outputs)
+    return Fault(node, description, [(cure,)], [], wrong, probes, is_guess=True)
 
 
 def locate(sampled: SampledModel, symptom: Symptom) -> Fault | None:

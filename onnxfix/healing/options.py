@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxfix.diagnosis.pieces import computed, reads, upstream
 from onnxfix.graph import dims, is_constant, operator, with_inner
-from onnxfix.graph.traits import PRODUCTS
+from onnxfix.graph.traits import PRODUCTS, SIZE_READERS
 from onnxfix.healing.cures import BARRIER, LOWERINGS, Cure, suits
 from onnxfix.healing.rewrites import FP32, SPLIT_GROUPS
 
@@ -19,6 +19,7 @@ _BARRIERS_TRIED = 4
 _LOWERINGS_TRIED = 4
 _GUESSED_SIZE = 64
 _CURES_NAMED = 3
+_READERS_COMPARED = 3
 _REPLACEMENTS = (SPLIT_GROUPS, *LOWERINGS)
 
 
@@ -70,11 +71,27 @@ def repeated(graph: ir.Graph, treatment: Treatment) -> Treatment:
     """The same cures at the twins of their tensors. Groups are split throughout the model."""
     values, found = computed(graph), list[Cure]()
     for cure in treatment:
-        names = twins(graph, cure.tensor)
+        names = [*twins(graph, cure.tensor), *_read_alike(graph, cure.tensor)]
         if cure.rule == SPLIT_GROUPS:
             names = [n for n, v in values.items() if (p := v.producer()) and suits(cure.rule, p)]
         found += [Cure(cure.rule, name) for name in names]
     return tuple(cure for cure in dict.fromkeys(found) if cure not in treatment)
+
+
+def _read_alike(graph: ir.Graph, tensor: str) -> list[str]:
+    """A block's first layer has other ancestors than its twins, but is fused with the same."""
+
+    def posterity(value: ir.Value, depth: int) -> Hashable:
+        readers = (node for node in value.consumers() if depth and node.op_type not in SIZE_READERS)
+        return frozenset((operator(n), posterity(n.outputs[0], depth - 1)) for n in readers)
+
+    def use(value: ir.Value) -> Hashable:
+        node = value.producer()
+        return value.dtype, node and operator(node), posterity(value, _READERS_COMPARED)
+
+    values = computed(graph)
+    own = use(values[tensor]) if tensor in values else None
+    return [name for name, value in values.items() if use(value) == own]
 
 
 def _replacements(nodes: Iterable[ir.Node]) -> list[Treatment]:

@@ -37,6 +37,17 @@ def _is_large_and_grouped(node: ir.Node) -> bool:
     return _USUAL_KERNEL < _kernel(node) < attribute(node, "group", 1)
 
 
+def rival_convolutions(graph: ir.Graph) -> tuple[ir.Node, ir.Node] | None:
+    """One that can be split, and another with as many groups and a different kernel."""
+    convolutions = [node for node in graph if node.op_type == "Conv"]
+    for node in filter(_is_large_and_grouped, convolutions):
+        for other in convolutions:
+            is_as_wide = attribute(other, "group", 1) == attribute(node, "group")
+            if is_as_wide and _kernel(other) != _kernel(node):
+                return node, other
+    return None
+
+
 def _in_two_parts(node: ir.Node, op: Builder) -> list[Expr]:
     """The groups are divided by the kernel's size, so that two convolutions which differ only in
     that no longer have results of one shape."""

@@ -13,7 +13,7 @@ from onnxfix.errors import Declined
 from onnxfix.graph import all_values, label, operator
 from onnxfix.graph.io.load import load
 from onnxfix.healing.cures import Cure
-from onnxfix.healing.faults import Fault, Symptom, examine, is_sound, locate, summary
+from onnxfix.healing.faults import Fault, Symptom, examine, is_sound, locate, summary, suspected
 from onnxfix.healing.options import Treatment, blankets, listed, repeated
 from onnxfix.progress import announce
 from onnxfix.runtime.model_file import ModelFile
@@ -97,6 +97,9 @@ class CureSearch:
         state = _State([], self._sampled, symptom)
         if state.symptom and not isinstance(state.symptom, EngineFailure):
             progress.milliseconds = self._sampled.milliseconds()
+        if (guess := suspected(state.sampled, symptom)) is not None:
+            state = self._treat(state, guess, []) or state
+            progress.parts = state.parts
         while not is_sound(state.symptom):
             progress.fault, progress.tried = (fault := locate(state.sampled, state.symptom)), []
             self._sampled.runtime.tensorrt.check_time()
@@ -142,7 +145,9 @@ class CureSearch:
                     tried.append(treatment)
                 else:
                     yield [treatment, self._original_ones(repeated(sampled.graph, treatment))]
-        for blanket in blankets(sampled.graph, fault.wrong.gap.output) if fault.wrong else ():
+        if fault.wrong is None or fault.is_guess:
+            return
+        for blanket in blankets(sampled.graph, fault.wrong.gap.output):
             if parts := list(filter(None, map(self._original_ones, blanket))):
                 yield parts
 

@@ -17,6 +17,7 @@ from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.selections.replay import Unreplayable
 
 ONLY_SPECIALISED = "once its kernels are specialised for the shape, "
+_ALIKE = 0.9
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,10 @@ class EngineRun:
             earlier.append(_Judged(kernels, step, differing, self._trial.noise, share))
             if step.status == "failed":
                 return earlier[-1]
-        return max(earlier, key=lambda one: (one.step.status != "passed", one.step.error or 0))
+        worst = max(earlier, key=lambda one: (one.step.status != "passed", one.step.error or 0))
+        # A fault that both sets have is searched for on the first, which needs less compiling.
+        is_shared = (earlier[0].step.error or 0) >= _ALIKE * (worst.step.error or 0)
+        return replace(worst, kernels=earlier[0].kernels) if is_shared else worst
 
     def _compare(self, kernels: Kernels, outputs: dict[int, Tensors]) -> tuple[Step, set[str]]:
         judgement, corners = self._judgement, self._corners

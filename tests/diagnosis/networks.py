@@ -63,6 +63,18 @@ def with_scaled_weight(model, node_name, factor=1.1):
     return model
 
 
+def rival_convolutions():
+    """They are depthwise, and differ only in their kernels."""
+    model = parse("""g (float[N,480,14,14] x) => (float[N,480,14,14] y) {
+        a = Conv<group=480, pads=[1,1,1,1]>(x, small) [sine] b = Sin(a)
+        c = Conv<group=480, pads=[2,2,2,2]>(b, large) y = Sin(c) }""")
+    rng = np.random.default_rng(0)
+    for name, size in {"small": 3, "large": 5}.items():
+        array = rng.normal(0, 0.1, (480, 1, size, size)).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return model
+
+
 def with_operator(model, node_name, op_type):
     model = copy.deepcopy(model)
     next(node for node in model.graph.node if node.name == node_name).op_type = op_type

@@ -1,13 +1,11 @@
 """TensorRT's own faults. Where a limit foresees one, the test hides it from the rule."""
 
-import numpy as np
-import onnx
 import pytest
 
 import onnxfix
 from onnxfix.progress import listening
 from onnxfix.rewrite.discovery import builtin_rules
-from tests.diagnosis.networks import MISCOMPILED, network
+from tests.diagnosis.networks import MISCOMPILED, network, rival_convolutions
 from tests.support import ROOT, build_failure, operators, parse
 
 ATTENTION = ROOT / "tests" / "cases" / "whole-models" / "attention-inside-if.onnxtxt"
@@ -24,14 +22,6 @@ def unforeseen(monkeypatch):
 
 def cures(result):
     return " ".join(change.message for change in result.changes if change.rule == "engine-fault")
-
-
-def with_weights(text, **shapes):
-    model, rng = parse(text), np.random.default_rng(0)
-    for name, shape in shapes.items():
-        array = rng.normal(0, 0.1, shape).astype(np.float32)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    return model
 
 
 def test_a_build_that_fails_is_cured(unforeseen):
@@ -62,13 +52,7 @@ def test_a_miscompiled_operator_is_written_out(unforeseen):
 
 @pytest.mark.gpu("rtx-1.4")
 def test_depthwise_convolutions_that_differ_only_in_their_kernels():
-    model = with_weights(
-        """g (float[N,480,14,14] x) => (float[N,480,14,14] y) {
-            a = Conv<group=480, pads=[1,1,1,1]>(x, small) b = Sin(a)
-            c = Conv<group=480, pads=[2,2,2,2]>(b, large) y = Sin(c) }""",
-        small=(480, 1, 3, 3),
-        large=(480, 1, 5, 5),
-    )
+    model = rival_convolutions()
     with listening(print):
         assert "specialised" in onnxfix.verify(model, model).verification.failure.detail
         result = onnxfix.apply(model)

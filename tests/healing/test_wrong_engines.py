@@ -9,7 +9,7 @@ import onnxfix
 from onnxfix.progress import listening
 from onnxfix.runtime.tensorrt import client
 from tests.diagnosis.faulty import FaultyTensorRT, has
-from tests.diagnosis.networks import network, with_operator
+from tests.diagnosis.networks import network, rival_convolutions, with_operator
 from tests.support import assert_same, draw, operators, parse, run
 
 
@@ -103,7 +103,7 @@ def test_a_fault_in_every_layer_is_not_searched_for_in_each(plant, write):
 def test_a_cure_is_kept_only_where_it_is_needed(plant, write):
     plant(fusion_of(3))
     result, search = applied(write(network(blocks=6, at=-1)))
-    assert "trying without barrier:c2, barrier:c4" in search
+    assert any(step.startswith("trying without barrier:c2, barrier:c4") for step in search)
     assert operators(result.proto).count("ScatterND") == 1
 
 
@@ -118,6 +118,38 @@ def test_a_fault_that_no_cure_near_its_node_removes_gets_barriers_at_every_produ
     assert (result.exit_code, result.verification.level) == (0, "run")
     assert "barrier:c1" in healed(result)[0].message
     assert operators(result.proto).count("ScatterND") <= 4
+
+
+def test_a_cure_reaches_the_layers_that_are_read_alike(plant):
+    def damage(model):
+        made = {node.output[0]: node.op_type for node in model.graph.node}
+        for n in (n for n in "12" if made.get(f"n{n}") == "LayerNormalization"):
+            if has(model, f"act{n}") and f"n{n}" not in {v.name for v in model.graph.output}:
+                model = with_operator(model, f"act{n}", "Neg")
+        return model
+
+    plant(damage)
+    blocks = """g (float[4,4] x, float[4] s, float[4,4] w) => (float[4,4] y) {
+        a = Abs(x) n1 = LayerNormalization(a, s) m1 = MatMul(n1, w) [act1] t1 = Tanh(m1)
+        b = Add(t1, a) n2 = LayerNormalization(b, s) m2 = MatMul(n2, w) [act2] t2 = Tanh(m2)
+        y = Add(t2, b) }"""
+    result, search = applied(parse(blocks))
+    assert result.verification.level == "run" and len(healed(result)) == 1
+    assert "trying barrier:n2, barrier:n1" in search
+
+
+@pytest.mark.parametrize("is_the_cause", [True, False])
+def test_rival_convolutions_are_split_before_any_search(plant, is_the_cause):
+    def damage(model):
+        makers = {node.output[0]: node.op_type for node in model.graph.node}
+        is_wrong = makers.get("c" if is_the_cause else "a") == "Conv" and has(model, "sine")
+        return with_operator(model, "sine", "Cos") if is_wrong else model
+
+    plant(damage, only="specialised")
+    result, search = applied(rival_convolutions())
+    assert search[1] == "trying split-groups:c" and result.verification.level == "run"
+    assert ("split-groups" in healed(result)[0].message) == is_the_cause
+    assert (len(search) == 3) == is_the_cause
 
 
 @pytest.mark.parametrize("kernels", ["fallback", "specialised"])

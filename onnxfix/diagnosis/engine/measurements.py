@@ -45,9 +45,15 @@ class Measurement:
 
 
 def measure(
-    sampled: SampledModel, probes: Sequence[str] = (), barrier: str | None = None
+    sampled: SampledModel,
+    probes: Sequence[str] = (),
+    barrier: str | None = None,
+    is_built: bool = False,
 ) -> dict[str, Measurement]:
-    """Build and run an engine with `probes` as further outputs. They come in its own order."""
+    """Build and run an engine with `probes` as further outputs. They come in its own order.
+
+    With `is_built`, the last engine is that one, and only runs again.
+    """
     names = [*sampled.outputs, *probes]
     exact = cache(partial(sampled.on_cpu, names))
     rounded = cache(partial(sampled.on_cpu, names, _as_an_engine_rounds))
@@ -60,8 +66,9 @@ def measure(
     for value in model.graph.outputs:
         if value.type is None and value.name in exact()[0]:
             value.dtype = ir.DataType.from_numpy(exact()[0][value.name or ""].dtype)
-    # With probes a fault is being traced, and some tensor is sure to differ.
-    sampled.build(model, meanwhile=lambda: (exact(), probes and rounded()))
+    if not is_built:
+        # With probes a fault is being traced, and some tensor is sure to differ.
+        sampled.build(model, meanwhile=lambda: (exact(), probes and rounded()))
     expected, actual = exact(), sampled.on_gpu()
     measured = {}
     for name in (name for name in {**actual[0], **expected[0]} if name in expected[0]):

@@ -58,7 +58,7 @@ def _first_wrong(
 ) -> tuple[SampledModel, dict[str, Measurement]]:
     """The set of kernels that is wrong, or else the last, with its outputs."""
     for number, one in enumerate(sampled.for_each_set_of_kernels()):
-        outputs = measure(one)
+        outputs = measure(one, is_built=number > 0)
         if any(tensor.wrong for tensor in outputs.values()):
             notes += [SPECIALISATION_ADVICE] * (number > 0)
             break

@@ -12,6 +12,8 @@ from onnxfix.diagnosis.engine.search import Search
 from onnxfix.diagnosis.pieces import computed, neighbourhood
 from onnxfix.diagnosis.remedies import remedy
 from onnxfix.diagnosis.sampled_model import SampledModel
+from onnxfix.graph import producer
+from onnxfix.graph.traits import NORMS
 from onnxfix.progress import announce
 from onnxfix.runtime.tensorrt.failures import EngineFailure
 from onnxfix.verification.compare import difference
@@ -115,9 +117,11 @@ class Tracer:
         return Culprit(found, Part(self._sampled, list(self._sampled.graph)), cure)
 
     def _hidden_by(self, probes: list[str]) -> ir.Value:
+        """The results of norms are tried first, since most wrong fusions were found there."""
         while len(probes) > 1:
-            half, rest = probes[: len(probes) // 2], probes[len(probes) // 2 :]
-            probes = half if self._is_cured(half) else rest
+            norms = [name for name in probes if producer(self._values[name], *NORMS)]
+            part = norms if 0 < len(norms) < len(probes) else probes[: len(probes) // 2]
+            probes = part if self._is_cured(part) else [p for p in probes if p not in part]
         return self._values[probes[0]]
 
     def _fusion(self, value: ir.Value, evidence: str, cured: bool) -> Culprit:

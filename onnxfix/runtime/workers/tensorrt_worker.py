@@ -34,7 +34,7 @@ class TensorRTWorker:
     run_failed = False
     kernels = b""
     """The fallback kernels that TensorRT-RTX has compiled for this model's engines. Specialised
-    ones are not kept, since it takes some of them for others."""
+    ones are not kept, since some are wrong only in the company of others."""
     kernel_cache: Any = None
     is_specialised = True
 
