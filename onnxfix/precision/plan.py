@@ -1,6 +1,7 @@
 """Decides the precision of every node."""
 
 import functools
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -42,7 +43,7 @@ class Planner:
         self.at_least: dict[str, float] = {}
         """Limits raised after an overflow, on any input."""
         self.at_most: dict[str, float] = {}
-        """Typical sizes lowered after an underflow, on any input."""
+        """Measured peaks, on any input. An estimate of the typical size above one is wrong."""
         self.promoted: dict[ir.Node, str] = {}
         self.nodes = [node for node in walk(model.graph) if _computes_with_floats(node)]
         reasons = structural_reasons(model)
@@ -62,7 +63,10 @@ class Planner:
     def extent(self, value: ir.Value) -> Extent:
         found = self.ranges.extent(value, self.peaks)
         if 0 < (ceiling := self.at_most.get(value.name or "", 0)) < found.typical:
-            found = replace(found, typical=ceiling)
+            is_estimate = found.basis == "assumed" and found.limit < math.inf
+            follows = is_estimate and not self.peaks and not self.ranges[value].mask
+            share = ceiling / found.typical if follows else 1
+            found = replace(found, typical=ceiling, limit=found.limit * share)
         floor = self.at_least.get(value.name or "", 0)
         return replace(found, limit=floor, basis="assumed") if floor > found.limit else found
 

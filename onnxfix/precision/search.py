@@ -169,6 +169,10 @@ class PrecisionSearch:
         # Beyond the budget a step can only pass on the model's own noise, which no promotion cures.
         if verdict.failed is None and not MARGIN * budget < error <= budget:
             return False
+        # A tensor that is divided for a size that it never has loses digits to underflow.
+        is_rescaled = any(shifts.output for shifts in self._current.plan.narrow.values())
+        if is_rescaled and self._learn_ranges(verifier):
+            return True
         if self._promotions >= _PROMOTIONS:
             return False
         self._promotions += 1

@@ -103,6 +103,19 @@ def test_interpolation_weights_do_not_take_the_size_of_their_coordinates():
     assert not result.precision.rescaled and not result.precision.promoted
 
 
+def test_an_estimate_that_generated_inputs_refute_is_lowered():
+    """Each pair of layers undoes itself, but its weights suggest a gain of 128."""
+    pairs = " ".join(f"u{n} = Conv(h{n}, up) h{n + 1} = Conv(u{n}, down)" for n in range(5))
+    gains = np.float32([16, 1 / 16] * 8)
+    model = with_weights(
+        f"g (float[1,16,8] h0) => (float[1,16,8] h5) {{ {pairs} }}",
+        up=np.diag(gains)[..., None],
+        down=np.diag(1 / gains)[..., None],
+    )
+    result = converted(model)
+    assert not wide_nodes(result) and result.verification.steps[0].error < 1e-3
+
+
 def sensitive_model():
     """Only the sum `shifted` loses digits."""
     return with_weights(
