@@ -67,7 +67,7 @@ def accuracy(folder: Path, names: list[str]) -> Iterator[str]:
                 result = onnxfix.apply(source, output, precision="fp16", inputs=inputs, **options)
                 unseen = samples_of(folder, name, "unseen")
                 checked = onnxfix.verify(source, output, inputs=unseen, **options).verification
-                errors.append(f"{checked.steps[0].error:.4f}{''.join(checked.notes)}")
+                errors.append(f"{checked.steps[0].error:.4f}{' (fails)' * bool(checked.failure)}")
                 sizes.append(output.stat().st_size / source.stat().st_size)
                 reports.append(result.precision.ranges)
         counts = ", ".join(
