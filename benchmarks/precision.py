@@ -68,6 +68,8 @@ def accuracy(folder: Path, names: list[str]) -> Iterator[str]:
                 unseen = samples_of(folder, name, "unseen")
                 checked = onnxfix.verify(source, output, inputs=unseen, **options).verification
                 errors.append(f"{checked.steps[0].error:.4f}{' (fails)' * bool(checked.failure)}")
+                for note in checked.notes:
+                    print(f"{name}: {note}", file=sys.stderr)
                 sizes.append(output.stat().st_size / source.stat().st_size)
                 reports.append(result.precision.ranges)
         counts = ", ".join(

@@ -103,7 +103,7 @@ def test_a_fault_in_every_layer_is_not_searched_for_in_each(plant, write):
 def test_a_cure_is_kept_only_where_it_is_needed(plant, write):
     plant(fusion_of(3))
     result, search = applied(write(network(blocks=6, at=-1)))
-    assert any(step.startswith("trying without barrier:c2, barrier:c4") for step in search)
+    assert "trying without barrier:c2, barrier:c4, barrier:c0 and 1 more" in search
     assert operators(result.proto).count("ScatterND") == 1
 
 
