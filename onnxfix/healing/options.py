@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -60,38 +60,27 @@ def blankets(graph: ir.Graph, wrong: str) -> list[list[Treatment]]:
 
 def twins(graph: ir.Graph, tensor: str) -> list[str]:
     """The tensors that stand where this one does, in the model's other layers."""
-    values = computed(graph)
-    if tensor not in values:
-        return []
-    own = _surroundings(values[tensor])
-    return [name for name, v in values.items() if name != tensor and _surroundings(v) == own]
+    return _alike(graph, tensor, _surroundings)
 
 
 def repeated(graph: ir.Graph, treatment: Treatment) -> Treatment:
     """The same cures at the twins of their tensors. Groups are split throughout the model."""
     values, found = computed(graph), list[Cure]()
     for cure in treatment:
-        names = [*twins(graph, cure.tensor), *_read_alike(graph, cure.tensor)]
         if cure.rule == SPLIT_GROUPS:
             names = [n for n, v in values.items() if (p := v.producer()) and suits(cure.rule, p)]
+        else:
+            names = [*twins(graph, cure.tensor), *_alike(graph, cure.tensor, _use)]
         found += [Cure(cure.rule, name) for name in names]
     return tuple(cure for cure in dict.fromkeys(found) if cure not in treatment)
 
 
-def _read_alike(graph: ir.Graph, tensor: str) -> list[str]:
-    """A block's first layer has other ancestors than its twins, but is fused with the same."""
-
-    def posterity(value: ir.Value, depth: int) -> Hashable:
-        readers = (node for node in value.consumers() if depth and node.op_type not in SIZE_READERS)
-        return frozenset((operator(n), posterity(n.outputs[0], depth - 1)) for n in readers)
-
-    def use(value: ir.Value) -> Hashable:
-        node = value.producer()
-        return value.dtype, node and operator(node), posterity(value, _READERS_COMPARED)
-
+def _alike(graph: ir.Graph, tensor: str, key: Callable[[ir.Value], Hashable]) -> list[str]:
     values = computed(graph)
-    own = use(values[tensor]) if tensor in values else None
-    return [name for name, value in values.items() if use(value) == own]
+    if tensor not in values:
+        return []
+    own = key(values[tensor])
+    return [name for name, value in values.items() if name != tensor and key(value) == own]
 
 
 def _replacements(nodes: Iterable[ir.Node]) -> list[Treatment]:
@@ -121,3 +110,14 @@ def _surroundings(value: ir.Value) -> Hashable:
 
     readers = {operator(node) for node in value.consumers()} - {"Shape"}
     return value.dtype, ancestry(value, 2), frozenset(readers)
+
+
+def _use(value: ir.Value) -> Hashable:
+    """The first layer of a stack has other ancestors than the rest, but the same readers."""
+
+    def posterity(value: ir.Value, depth: int) -> Hashable:
+        readers = (node for node in value.consumers() if depth and node.op_type not in SIZE_READERS)
+        return frozenset((operator(n), posterity(n.outputs[0], depth - 1)) for n in readers)
+
+    node = value.producer()
+    return value.dtype, node and operator(node), posterity(value, _READERS_COMPARED)

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import onnx
 
+from tests.precision.graphs import with_weights
 from tests.support import parse
 
 FUNCTION = """
@@ -65,14 +66,14 @@ def with_scaled_weight(model, node_name, factor=1.1):
 
 def rival_convolutions():
     """They are depthwise, and differ only in their kernels."""
-    model = parse("""g (float[N,480,14,14] x) => (float[N,480,14,14] y) {
-        a = Conv<group=480, pads=[1,1,1,1]>(x, small) [sine] b = Sin(a)
-        c = Conv<group=480, pads=[2,2,2,2]>(b, large) y = Sin(c) }""")
     rng = np.random.default_rng(0)
-    for name, size in {"small": 3, "large": 5}.items():
-        array = rng.normal(0, 0.1, (480, 1, size, size)).astype(np.float32)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    return model
+    return with_weights(
+        """g (float[N,480,14,14] x) => (float[N,480,14,14] y) {
+            a = Conv<group=480, pads=[1,1,1,1]>(x, small) [sine] b = Sin(a)
+            c = Conv<group=480, pads=[2,2,2,2]>(b, large) y = Sin(c) }""",
+        small=rng.normal(0, 0.1, (480, 1, 3, 3)),
+        large=rng.normal(0, 0.1, (480, 1, 5, 5)),
+    )
 
 
 def with_operator(model, node_name, op_type):

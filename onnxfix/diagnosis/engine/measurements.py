@@ -1,6 +1,6 @@
 """Compares an engine's tensors with onnxruntime's, allowing for honest rounding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -57,16 +57,8 @@ def measure(
     names = [*sampled.outputs, *probes]
     exact = cache(partial(sampled.on_cpu, names))
     rounded = cache(partial(sampled.on_cpu, names, _as_an_engine_rounds))
-    model = load(sampled.file.path)
-    if barrier is not None:
-        settings = Settings(select=("barrier",), barrier=(barrier,))
-        context = Context(model, sampled.runtime.target, settings)
-        model = run_rules(context, select_rules(settings)).model
-    expose(model, probes)
-    for value in model.graph.outputs:
-        if value.type is None and value.name in exact()[0]:
-            value.dtype = ir.DataType.from_numpy(exact()[0][value.name or ""].dtype)
     if not is_built:
+        model = _changed(sampled, probes, barrier, exact)
         # With probes a fault is being traced, and some tensor is sure to differ.
         sampled.build(model, meanwhile=lambda: (exact(), probes and rounded()))
     expected, actual = exact(), sampled.on_gpu()
@@ -86,6 +78,25 @@ def has_gone(before: Measurement, now: Measurement) -> bool:
     """An error that merely dips under the tolerance has not gone."""
     floor = max(before.gap.error / _CLEAR_FALL, _AS_PREDICTED * now.noise)
     return not now.wrong and now.gap.error < floor
+
+
+def _changed(
+    sampled: SampledModel,
+    probes: Sequence[str],
+    barrier: str | None,
+    exact: Callable[[], list[Tensors]],
+) -> ir.Model:
+    """A copy with the probes and the barrier. `exact` gives the types that inference does not."""
+    model = load(sampled.file.path)
+    if barrier is not None:
+        settings = Settings(select=("barrier",), barrier=(barrier,))
+        context = Context(model, sampled.runtime.target, settings)
+        model = run_rules(context, select_rules(settings)).model
+    expose(model, probes)
+    for value in model.graph.outputs:
+        if value.type is None and value.name in exact()[0]:
+            value.dtype = ir.DataType.from_numpy(exact()[0][value.name or ""].dtype)
+    return model
 
 
 def _as_an_engine_rounds(model: ir.Model) -> None:
