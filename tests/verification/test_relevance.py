@@ -124,7 +124,7 @@ def test_other_models_lose_no_rows(form, prior):
 
 @pytest.mark.gpu
 def test_an_engine_is_judged_at_real_positions():
-    # The barriers keep TensorRT-RTX 1.4 from fusing one-head attention with its residual.
+    # Without barriers it does not reach level run on TensorRT-RTX 1.4, probably for a fusion.
     candidate = rewrite(built(ENCODER, *STRAY, half=True), barrier=["scores", "mixed"]).proto
     found = onnxfix.verify(built(ENCODER), candidate, inputs=PADDED, **ENGINE).verification
     assert found.level == "run" and "padded positions" in found.steps[2].detail, found

@@ -117,7 +117,7 @@ class Tracer:
         return Culprit(found, Part(self._sampled, list(self._sampled.graph)), cure)
 
     def _hidden_by(self, probes: list[str]) -> ir.Value:
-        """The results of norms are tried first, since most wrong fusions were found there."""
+        """The results of norms are tried first, since SegFormer's and PVTv2's faults lie there."""
         while len(probes) > 1:
             norms = [name for name in probes if producer(self._values[name], *NORMS)]
             part = norms if 0 < len(norms) < len(probes) else probes[: len(probes) // 2]
