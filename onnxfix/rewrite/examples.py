@@ -1,5 +1,7 @@
 """The small models that rules carry."""
 
+from functools import cache
+
 import onnx
 import onnx.parser
 
@@ -27,6 +29,7 @@ def rewrite_example(rule: Rule, target: str) -> Outcome:
     return run_rules(context, [r for r in builtin_rules() if r.name != "name-nodes" or r is rule])
 
 
+@cache
 def is_needed(rule: Rule, target: str) -> bool:
     """Whether the rule changes its example for `target`."""
     return any(rewrite.rule == rule.name for rewrite in rewrite_example(rule, target).rewrites)

@@ -84,7 +84,7 @@ class Space:
         point = dict(start or self.base)
         for name in (*wanted, *wanted):
             around = np.arange(max(wanted[name] - _NEAR, 0), wanted[name] + _NEAR)
-            sizes = np.union1d(around, np.linspace(point[name], wanted[name], _NEAR, dtype=int))
+            sizes = np.append(around, np.linspace(point[name], wanted[name], _NEAR, dtype=int))
             sizes = sizes[self._works(point, name, sizes)]
             # Between two that are as near, the larger is the better test.
             point[name] = int(sizes[np.abs(sizes - wanted[name] - 0.25).argmin()])
