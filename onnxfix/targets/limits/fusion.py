@@ -11,6 +11,7 @@ from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.releases import OLD_RTX
 
 _SMALLEST_FUSED_HEAD = 9
+_FEWEST_MERGED_CHANNELS = 256
 
 
 def conv_and_offset(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
@@ -122,14 +123,48 @@ def _residual_of_single_head(node: ir.Node) -> ir.Value | None:
     return None
 
 
+def between_pointwise_convolutions(node: ir.Node) -> ir.Value | None:
+    """The tensor that one wide 1 x 1 convolution hands straight to another."""
+    between = behind(node.inputs[0], "Identity")
+    earlier = producer(between, "Conv")
+    if between is None or earlier is None or not _has_one_reader(between):
+        return None
+    return between if _is_wide_and_pointwise(earlier) and _is_wide_and_pointwise(node) else None
+
+
+def _is_wide_and_pointwise(node: ir.Node) -> bool:
+    shape = [size or 0 for size in dims(node.inputs[1]) or ()]
+    steps = {*shape[2:], *attribute(node, "strides", ()), attribute(node, "group", 1)}
+    is_wide = min(shape[:2], default=0) >= _FEWEST_MERGED_CHANNELS
+    return is_wide and steps == {1} and is_constant(node.inputs[1])
+
+
+def _between_half_convolutions(node: ir.Node) -> ir.Value | None:
+    is_half = node.outputs[0].dtype == ir.DataType.FLOAT16
+    return between_pointwise_convolutions(node) if is_half else None
+
+
 MISFUSED = {
     "twin-projections": _twin_projection,
     "attention-of-transposed-input": _transposed_input_of_attention,
     "single-head-residual": _residual_of_single_head,
+    "pointwise-convolution-pair": _between_half_convolutions,
 }
 """For each limit on a fusion, the tensor at which a barrier cures it."""
 
+POINTWISE_PAIR = Limit(
+    name="pointwise-convolution-pair",
+    operators=("Conv",),
+    releases=OLD_RTX,
+    reason="merges two wide 1 x 1 convolutions in FP16, and gets their weights 5% wrong or more",
+    source=BUILDS,
+    run_on="rtx-1.4",
+    applies=_between_half_convolutions,
+    silent=True,
+)
+
 LIMITS = (
+    POINTWISE_PAIR,
     Limit(
         name="conv1d-scalar-offset",
         operators=("Add", "Sub"),
