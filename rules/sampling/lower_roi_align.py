@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, attribute
 from onnxfix.rewrite import Context, Declined, Lowering
+from onnxfix.targets.capabilities import SKIPS_EMPTY_KERNELS
 from onnxfix.targets.limit import MISSING_OPERATOR
 
 from .._lib import FLOAT, INT64, Size, clamp, in_float, iota, product, real
@@ -25,6 +26,9 @@ class LowerRoiAlign(Lowering):
     two weight matrices over the whole feature map, which is far more work: that is declined when
     an intermediate tensor is known to exceed 2^29 elements, and in "max" mode. The zeros in those
     matrices carry a NaN or an infinity anywhere in the map to every region.
+
+    For TensorRT-RTX, a varying number of regions gets one spare. A pyramid level with none would
+    otherwise make the results of another level zero.
     """
 
     name = "lower-roi-align"
@@ -38,17 +42,26 @@ class LowerRoiAlign(Lowering):
     """
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Expr:
-        x, images = op.input(0), op.input(2).cast(INT64)
-        boxes = op.input(1).cast(FLOAT) * attribute(node, "spatial_scale")
-        rows = _bins(node, boxes, 1, attribute(node, "output_height"), x.dim(2))
-        columns = _bins(node, boxes, 0, attribute(node, "output_width"), x.dim(3))
-        ratio, is_max = attribute(node, "sampling_ratio"), attribute(node, "mode") == "max"
-        if ratio > 0:
-            return _sampled(in_float(x), images, rows, columns, ratio, is_max).cast(x.dtype)
-        if is_max:
-            raise Declined("its number of samples depends on the boxes; set a sampling_ratio")
-        context.assume("the feature map is finite")
-        return _adaptive(in_float(x), images, rows, columns).cast(x.dtype)
+        boxes, images = op.input(1).cast(FLOAT), op.input(2).cast(INT64)
+        count = images.dim(0)
+        if isinstance(count, int) or not context.target.includes(SKIPS_EMPTY_KERNELS):
+            return _pooled(node, boxes, images, context)
+        boxes = op.Concat(boxes, op.constant(np.zeros((1, 4), np.float32)), axis=0)
+        images = op.Concat(images, op.constant([0], INT64), axis=0)
+        return _pooled(node, boxes, images, context).slice(0, 0, count)
+
+
+def _pooled(node: ir.Node, boxes: Expr, images: Expr, context: Context) -> Expr:
+    x, boxes = boxes.op.input(0), boxes * attribute(node, "spatial_scale")
+    rows = _bins(node, boxes, 1, attribute(node, "output_height"), x.dim(2))
+    columns = _bins(node, boxes, 0, attribute(node, "output_width"), x.dim(3))
+    ratio, is_max = attribute(node, "sampling_ratio"), attribute(node, "mode") == "max"
+    if ratio > 0:
+        return _sampled(in_float(x), images, rows, columns, ratio, is_max).cast(x.dtype)
+    if is_max:
+        raise Declined("its number of samples depends on the boxes; set a sampling_ratio")
+    context.assume("the feature map is finite")
+    return _adaptive(in_float(x), images, rows, columns).cast(x.dtype)
 
 
 @dataclass(frozen=True)
