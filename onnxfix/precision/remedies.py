@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxfix.precision.sensitivity import Region, Sensitivity
 from onnxfix.precision.trials import Case, Nodes, Trials
-from onnxfix.runtime.simulation.rounding import is_product
+from onnxfix.runtime.simulation.rounding import may_keep_tf32
 
 MARGIN = 0.7
 """The simulation must stay within this share of the budget: engines and other inputs differ."""
@@ -80,7 +80,7 @@ def blame(trials: Trials, error: float, budget: float, in_engine: bool) -> Short
 
 
 def wide_matrix_products(nodes: Iterable[ir.Node], narrow: Nodes) -> list[ir.Node]:
-    products = (node for node in nodes if is_product(node) and node not in narrow)
+    products = (node for node in nodes if may_keep_tf32(node) and node not in narrow)
     return [node for node in products if not node.op_type.startswith("Conv")]
 
 

@@ -56,7 +56,7 @@ def measure(
     """
     names = [*sampled.outputs, *probes]
     exact = cache(partial(sampled.on_cpu, names))
-    rounded = cache(partial(sampled.on_cpu, names, _as_an_engine_rounds))
+    rounded = cache(partial(sampled.on_cpu, names, partial(_as_an_engine_rounds, sampled.tf32)))
     if not is_built:
         model = _changed(sampled, probes, barrier, exact)
         # With probes a fault is being traced, and some tensor is sure to differ.
@@ -99,11 +99,11 @@ def _changed(
     return model
 
 
-def _as_an_engine_rounds(model: ir.Model) -> None:
+def _as_an_engine_rounds(tf32: bool, model: ir.Model) -> None:
     if has_reduced_precision(model):
-        simulate(model, tf32=True)
+        simulate(model, tf32=True, is_cleared=not tf32)
     else:
-        round_operands(model, TF32_BITS)
+        round_operands(model, TF32_BITS, is_cleared=not tf32)
 
 
 def _against_noise(tensor: Measurement, rounded: Sequence[Tensors], factor: float) -> Measurement:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import Builder, Expr, all_values, attribute, operator, opset_of, walk
+from onnxfix.graph import Builder, Expr, all_values, attribute, dims, operator, opset_of, walk
 from onnxfix.graph.editing.edit import take_over
 from onnxfix.graph.names import names_of
 from onnxfix.graph.proto.serialize import DECLARED
@@ -19,6 +19,7 @@ from onnxfix.graph.traits import GATHERS, PRODUCTS, QUANTIZERS, RECURRENT, SELEC
 from onnxfix.graph.values import HALVES, is_used, runtime_inputs
 
 TF32_BITS = 11
+_MOST_TERMS_WRITTEN_OUT = 4
 _FLOAT = ir.DataType.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision")
 _PRODUCTS = {
@@ -74,14 +75,15 @@ class Rounding:
     node: ir.Node
 
 
-def simulate(model: ir.Model, tf32: bool = False) -> list[Rounding]:
+def simulate(model: ir.Model, tf32: bool = False, is_cleared: bool = False) -> list[Rounding]:
     """Make the model compute in FP32 what an engine computes in its own types.
 
-    With `tf32`, the operands of FP32 products are rounded too, as an engine may do.
+    With `tf32`, the operands of FP32 products are rounded too, as an engine may do. If its TF32
+    flag `is_cleared`, that spares the thin ones.
     """
     narrow = widen(model)
     if tf32:
-        products = filter(is_product, walk(model.graph))
+        products = filter(may_keep_tf32 if is_cleared else is_product, walk(model.graph))
         _round_inputs(
             model, [node for node in products if node.outputs[0] not in narrow], TF32_BITS
         )
@@ -138,13 +140,14 @@ class Chain:
         return self.nodes[-1].outputs[0]
 
 
-def round_operands(model: ir.Model, bits: int) -> None:
+def round_operands(model: ir.Model, bits: int, is_cleared: bool = False) -> None:
     """Round the operands of matrix products to `bits` significant bits, as TF32 does.
 
     The inputs of quantisation are rounded too, because it turns the least change into a step.
     """
     widen(model)
-    nodes = [node for node in walk(model.graph) if operator(node) in (*_PRODUCTS, *ALL_QUANTIZERS)]
+    is_rounded = may_keep_tf32 if is_cleared else is_product
+    nodes = [n for n in walk(model.graph) if is_rounded(n) or operator(n) in ALL_QUANTIZERS]
     _round_inputs(model, nodes, bits)
 
 
@@ -160,6 +163,15 @@ def _round_inputs(model: ir.Model, nodes: list[ir.Node], bits: int) -> None:
 def is_product(node: ir.Node) -> bool:
     """Whether an engine may compute it in TF32."""
     return operator(node) in _PRODUCTS
+
+
+def may_keep_tf32(node: ir.Node) -> bool:
+    """With the flag cleared too. TensorRT-RTX writes a thin MatMul out as products and sums."""
+    if operator(node) != "MatMul":
+        return is_product(node)
+    left, right = (dims(value) or (None,) for value in node.inputs)
+    terms = left[-1] or right[-min(len(right), 2)]
+    return terms is None or terms > _MOST_TERMS_WRITTEN_OUT
 
 
 def multiplied_inputs(node: ir.Node) -> dict[int, ir.Value]:

@@ -19,6 +19,7 @@ from onnxfix.runtime.inputs.samples import Feeds, Tensors, shapes_of, user_sampl
 from onnxfix.runtime.inputs.sizes import SizeChoice
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.runtime import Runtime
+from onnxfix.runtime.simulation.rounding import may_use_tf32
 from onnxfix.runtime.worker import WorkerDied, WorkerError
 from onnxfix.settings import Shapes
 from onnxfix.sizing.description import listing
@@ -248,8 +249,9 @@ class Baseline:
                 found.cover_branches(file.model, partial(self.open, file), varier)
         if varier:
             found.vary(session, varier)
-        if self.runtime.settings.precision or any(file.reduced for file in explored):
-            found.demote_loud()
+        is_reduced = bool(self.runtime.settings.precision) or any(f.reduced for f in explored)
+        if is_reduced or may_use_tf32(model):
+            found.demote_loud(even_for_branches=is_reduced)
         # The last sample has the shapes that the engine is tuned for.
         self.samples[-1:-1] = (variation.feeds for variation in found.promoted)
         self.expected[-1:-1] = (variation.expected for variation in found.promoted)

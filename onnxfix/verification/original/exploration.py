@@ -115,10 +115,11 @@ class Exploration:
                 self.promoted.append(variation)
         self.variations = [v for v in self.variations if v not in self.promoted]
 
-    def demote_loud(self) -> None:
-        """Reduced precision is planned for inputs of about unit size. So it is judged on far
-        larger ones only if no output responds to any other. Call it last."""
-        loud = [variation for variation in self.promoted if variation.scale > _LOUD]
+    def demote_loud(self, even_for_branches: bool) -> None:
+        """Inputs far above unit size overflow FP16, and magnify the rounding of TF32. So an engine
+        is judged on them only if no output responds to any other. Call it last."""
+        needed = [] if even_for_branches else self._for_branches
+        loud = [v for v in self.promoted if v.scale > _LOUD and v not in needed]
         telling = map(self._most_telling, data_outputs(self._model, self._base.expected))
         if loud and any(n == 2 and (v is None or v.scale <= _LOUD) for n, v in telling):
             self.promoted = [variation for variation in self.promoted if variation not in loud]

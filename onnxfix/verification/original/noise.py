@@ -31,6 +31,9 @@ _APPROXIMATED = REDUCTIONS - {"ReduceMax", "ReduceMin"}
 _APPROXIMATED |= operator_set("Cos Exp LayerNormalization Log LogSoftmax Sigmoid Sin Softmax Tanh")
 # The noise of fewer numbers may be small by chance.
 _FEW = 16
+SMOOTH_NOISE = 0.01
+"""Larger noise comes from a flipped selection, or from an input that magnifies rounding."""
+_TF32 = "TF32 rounding"
 _FLOAT, _DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 
 Edit = Callable[[ir.Model], object]
@@ -88,14 +91,17 @@ class NoiseMeter:
 
     def tf32(self, names: Mapping[str, str]) -> Noise:
         """Of the model that `open_session` opens, whose outputs `names` renames."""
-        measured = cache(partial(self.effects, round_to_tf32, names=names))
-        return self._overall("TF32 rounding", measured)
+        measured = cache(partial(self.effects, _round_as_if_cleared, names=names))
+        return Noise(
+            _TF32, lambda gap: self._overall(_TF32, partial(_lent, measured, gap)).measure(gap)
+        )
 
     def steady_tf32(self) -> Noise:
         """Where no selection can flip, so that each tensor is allowed only its own noise."""
-        measured = cache(partial(self.effects, round_to_tf32))
+        everywhere = cache(partial(self.effects, _round_as_if_cleared))
 
         def measure(gap: Difference) -> Difference:
+            measured = partial(_lent, everywhere, gap)
             own, array = self._at(measured, gap), self.expected[gap.sample].get(gap.output)
             error = 0 if own.problem else own.error
             if array is not None and array.size < _FEW and not gap.discrete:
@@ -104,7 +110,7 @@ class NoiseMeter:
             peak = math.inf if NOISE_FACTOR * error > EXACT else own.peak
             return Difference(error=error, peak=peak)
 
-        return Noise("TF32 rounding", measure)
+        return Noise(_TF32, measure)
 
     def effects(
         self,
@@ -167,6 +173,19 @@ class NoiseMeter:
 
 def round_to_tf32(model: ir.Model) -> None:
     round_operands(model, TF32_BITS)
+
+
+def _round_as_if_cleared(model: ir.Model) -> None:
+    round_operands(model, TF32_BITS, is_cleared=True)
+
+
+def _lent(measured: Callable[[], list[Difference]], gap: Difference) -> list[Difference]:
+    """One input on which rounding upsets the numbers must not excuse a fault on the others."""
+    return [
+        item
+        for item in measured()
+        if item.sample == gap.sample or item.discrete or item.error <= SMOOTH_NOISE
+    ]
 
 
 def compute_precisely(model: ir.Model) -> None:
