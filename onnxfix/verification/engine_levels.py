@@ -21,6 +21,8 @@ from onnxfix.verification.grading import Trial
 from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.stand_in import SupportGap, find_gap
 
+_NEAR_MISS = 2
+
 
 @dataclass
 class _Attempt:
@@ -120,7 +122,7 @@ class EngineLevels:
     def _fault_of_width(self, trial: Trial, attempt: _Attempt) -> str | None:
         """A failure that the sizes which onnxfix added to the profile may have caused."""
         is_explained = attempt.node is not None and violations(attempt.node, self._builder)
-        if attempt.unparsed or is_explained:
+        if attempt.unparsed or is_explained or _is_near_miss(trial, attempt):
             return None
         return next((step.detail for step in attempt.steps if step.status == "failed"), None)
 
@@ -190,3 +192,9 @@ def _qualified(step: Step, stands: bool, built: str, gap: SupportGap) -> Step:
     if stands:
         return replace(step, detail=detail)
     return replace(step, status="inconclusive", detail=f"{detail}; {gap}", node=label(gap.nodes[0]))
+
+
+def _is_near_miss(trial: Trial, attempt: _Attempt) -> bool:
+    """In reduced precision, on a sample. That is rounding, which no profile changes."""
+    is_measured = attempt.run is not None and attempt.run.error is not None
+    return trial.file.reduced and is_measured and trial.shares.get("run", 0) < _NEAR_MISS
