@@ -6,7 +6,7 @@ from onnxfix.errors import Declined, InputError
 from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph.io.stamp import record_cures
 from onnxfix.healing.cures import cured
-from onnxfix.healing.findings import KIND
+from onnxfix.healing.findings import KIND, unproved_selection
 from onnxfix.healing.healer import Healer, is_suspicious, with_cures
 from onnxfix.healing.options import listed
 from onnxfix.healing.record import KnownCures
@@ -43,8 +43,11 @@ def heal_if_needed(
     settings = verifier.settings
     is_explained = any(f.severity == "error" and f.blocks_build for f in outcome.findings)
     is_needed = verdict.failed in ("build", "run") or is_suspicious(verdict, outcome.model)
+    if is_explained or not settings.wants(KIND):
+        return outcome, verdict
     # A cure for a stand-in would only cost the target time.
-    if not is_needed or is_explained or not settings.wants(KIND) or verifier.stands_in:
+    if not is_needed or verifier.stands_in:
+        outcome.findings += unproved_selection(verdict, outcome.model, verifier)
         return outcome, verdict
     healed = Healer(verifier, rewriter.banned).heal(outcome, verdict)
     if healed.cures:

@@ -11,7 +11,8 @@ from onnxfix.runtime.tensorrt.client import SPECIALISATION_ADVICE
 from onnxfix.verification.engine_run import ONLY_SPECIALISED
 from onnxfix.verification.grading import GROSS_ERROR
 from onnxfix.verification.interface import original_output_names
-from onnxfix.verification.verifier import Verifier
+from onnxfix.verification.judgement import MAY_BE_BORDERLINE
+from onnxfix.verification.verifier import Verdict, Verifier
 
 KIND = FindingKind.ENGINE_FAULT
 _REPORT = "`onnxfix diagnose --repro FILE` writes a small model for a bug report to NVIDIA."
@@ -57,6 +58,20 @@ def hidden_fault(progress: Progress) -> list[Finding]:
     message = f"the outputs hide it on these inputs, but {fault.description}"
     advice = f"{_tried(progress)} Verify on real --inputs."
     return [KIND.finding(message, advice=advice, severity="warning", **location_of(fault.node))]
+
+
+def unproved_selection(verdict: Verdict, model: ir.Model, verifier: Verifier) -> list[Finding]:
+    """A warning, if the engine differs after a selection, and rounding may or may not be why."""
+    step = verdict.verification.steps[-1]
+    if step.status != "inconclusive" or MAY_BE_BORDERLINE not in step.detail:
+        return []
+    named = (n for m in (model, verifier.original.model) for n in walk(m.graph))
+    node = next((node for node in named if label(node) == step.node), None)
+    message = f"the engine may be wrong at this selection or before it: {step.detail}"
+    advice = "Verify on several real --inputs of one shape."
+    if step.detail.startswith(ONLY_SPECIALISED):
+        advice = f"{advice} {SPECIALISATION_ADVICE}"
+    return [KIND.finding(message, advice=advice, severity="warning", **location_of(node))]
 
 
 def _tried(progress: Progress) -> str:

@@ -79,7 +79,7 @@ class EngineRun:
         earlier: list[_Judged] = []
         for kernels, outputs in results.items():
             step, differing = self._compare(kernels, outputs)
-            if step.status == "failed" and earlier and earlier[0].step.status == "passed":
+            if step.status != "passed" and earlier and earlier[0].step.status == "passed":
                 step = replace(step, detail=ONLY_SPECIALISED + step.detail)
             share = self._trial.shares.get("run", 0)
             earlier.append(_Judged(kernels, step, differing, self._trial.noise, share))

@@ -6,20 +6,26 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
-from onnxfix.graph import walk
+from onnxfix.graph import label, walk
 from onnxfix.progress import announce
 from onnxfix.results import Level, Step
-from onnxfix.runtime.inputs.samples import Tensors
-from onnxfix.verification.compare import NOISE_FACTOR, Difference, Tolerance, container_of, worst
+from onnxfix.runtime.inputs.samples import Tensors, shapes_of
+from onnxfix.verification.compare import (
+    NOISE_FACTOR,
+    Difference,
+    Tolerance,
+    container_of,
+    uninformative_outputs,
+    worst,
+)
 from onnxfix.verification.grading import GROSS_ERROR, Trial, explanation, graded, unproved
 from onnxfix.verification.original.baseline import Baseline
-from onnxfix.verification.original.noise import Noise
+from onnxfix.verification.original.noise import SMOOTH_NOISE, Noise
 from onnxfix.verification.selections.decisions import Decision, find_decisions
 from onnxfix.verification.selections.replay import Replay, Runner, Unreplayable
 from onnxfix.verification.selections.rows import drift, reorderings
 
-# Noise that accounts for more may be a flipped selection, which would excuse anything.
-_SMOOTH_NOISE = 0.01
+MAY_BE_BORDERLINE = "which a borderline selection may cause"
 
 
 @dataclass
@@ -101,10 +107,10 @@ class Judgement:
 
     def _may_have_flipped(self, gaps: Sequence[Difference], limit: Tolerance) -> bool:
         excess = [g for g in gaps if g.exceeds(limit) and self._follows_a_decision(g.output)]
-        if any(gap.error > _SMOOTH_NOISE for gap in excess):
+        if any(gap.error > SMOOTH_NOISE for gap in excess):
             return True
         causes = ((gap, explanation(gap, limit, self.noises)) for gap in excess)
-        return any(not noise or noise.measure(gap).error > _SMOOTH_NOISE for gap, noise in causes)
+        return any(not noise or noise.measure(gap).error > SMOOTH_NOISE for gap, noise in causes)
 
     def _by_replay(
         self,
@@ -139,11 +145,37 @@ class Judgement:
         if not is_open:
             return None, cleared
         step = self._replayed(replay, sampled, noises)
-        for number, own in _by_case(sampled) if step.status == "passed" and actual else ():
-            if not is_tied(number, number) and self._may_have_flipped(own, self.tolerance):
-                assert actual is not None
-                return self._untied(own, replay.outputs(number), actual[number]), cleared
+        if step.status == "passed" and actual is not None:
+            step = self._without_probes(step, replay, sampled, actual, noises)
         return step, cleared
+
+    def _without_probes(
+        self,
+        passed: Step,
+        replay: Replay,
+        sampled: list[Difference],
+        actual: Mapping[int, Tensors],
+        noises: list[Noise],
+    ) -> Step:
+        """The two engines may round otherwise, and so select otherwise. Kernels go by shapes, so
+        that is put down to rounding if they agree on another sample of the same shapes."""
+        untied = {
+            number: own
+            for number, own in _by_case(sampled)
+            if not self._is_tied(replay, number, actual[number], noises)
+            if self._may_have_flipped(own, self.tolerance)
+        }
+        proved = [
+            shapes_of(feeds)
+            for number, feeds in enumerate(self.baseline.samples)
+            if number not in untied and not uninformative_outputs([self._selected(replay, number)])
+        ]
+        for number, own in untied.items():
+            step = self._untied(own, replay.outputs(number), actual[number])
+            if step.status == "failed" or shapes_of(self.baseline.samples[number]) not in proved:
+                return step
+        remark = f"; without probes it selects otherwise on {len(untied)} of the samples"
+        return replace(passed, detail=passed.detail + remark * bool(untied))
 
     def _faults(
         self, gaps: Sequence[Difference], limit: Tolerance, noises: Sequence[Noise]
@@ -160,9 +192,12 @@ class Judgement:
         """An engine that differs only after a selection is then neither proved nor refuted."""
         if self.level != "run" or not self._may_have_flipped(gaps, self.tolerance):
             return self._direct(gaps)
-        largest = worst(gap for gap in gaps if gap.exceeds(self.tolerance))
-        detail = f"{largest}, which a borderline selection may cause; {reason}"
-        return Step(level=self.level, status="inconclusive", detail=detail)
+        excess = (gap for gap in gaps if gap.exceeds(self.tolerance))
+        largest = worst(gap for gap in excess if self._follows_a_decision(gap.output))
+        detail = f"{largest}, {MAY_BE_BORDERLINE}; {reason}"
+        names = {largest.output, container_of(largest.output)}
+        node = label(next(d.node for d in self._decisions if not names.isdisjoint(d.outputs)))
+        return Step(level=self.level, status="inconclusive", detail=detail, node=node)
 
     def _untied(self, gaps: list[Difference], replayed: Tensors, actual: Tensors) -> Step:
         """The engine is right only with probes. Without them it may just round otherwise."""
@@ -216,14 +251,16 @@ class Judgement:
         """Whether the engine without probes has the replay's results too."""
         is_sample = place < len(self.baseline.samples)
         tolerance = self.tolerance if is_sample else self._limit
-        selected = {n: a for n, a in replay.outputs(place).items() if self._follows_a_decision(n)}
         slack = max(
             self.tolerance.general, worst(g for g in replay.gaps if g.sample == place).error
         )
         return any(
             not unproved(replay.differences(place, rows), tolerance, noises)
-            for rows in reorderings(selected, actual, slack)
+            for rows in reorderings(self._selected(replay, place), actual, slack)
         )
+
+    def _selected(self, replay: Replay, place: int) -> Tensors:
+        return {n: a for n, a in replay.outputs(place).items() if self._follows_a_decision(n)}
 
 
 def _by_case(gaps: Iterable[Difference]) -> Iterator[tuple[int, list[Difference]]]:

@@ -249,3 +249,14 @@ def test_the_search_stops_when_its_time_is_up(plant, path):
     (finding,) = [found for found in result.findings if found.rule == "engine-fault"]
     assert result.exit_code == 1 and finding.node and "--heal-timeout" in finding.advice
     assert not any(step.startswith("building") for step in search)
+
+
+def test_an_unproved_selection_is_named(plant):
+    text = """g (float[6] x) => (float[2] y) <int64[1] k = {2}> {
+        [exp] scores = Exp(x) [best] top, at = TopK(scores, k) [pick] y = Gather(x, at) }"""
+    wrong = parse(text.replace("TopK", "TopK<largest=0>"))
+    plant(lambda model: model if len(model.graph.output) > 1 else wrong)
+    result = onnxfix.apply(parse(text))
+    assert (result.exit_code, result.verification.status("run")) == (0, "inconclusive")
+    (finding,) = result.findings
+    assert (finding.rule, finding.severity, finding.node) == ("engine-fault", "warning", "best")

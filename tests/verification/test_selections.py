@@ -204,6 +204,25 @@ def test_an_engine_that_is_right_only_with_probes_does_not_pass(original, write,
     assert step.status == status and "an engine with probes is right" in step.detail
 
 
+@pytest.mark.parametrize(
+    ("other", "status"),
+    [
+        ([0.9, 0.3, 0.1, 0.7, 0.6, 0.2], "passed"),
+        ([0.9, 0.3, 0.1, 0.7, 0.6], "inconclusive"),
+        ([0.1, 0.3, 0.1, 0.2, 0.4, 0.2], "inconclusive"),
+        ([0.8, 0.499995, 0.1, 0.7, 0.6, 0.2], "inconclusive"),
+    ],
+    ids=["agrees", "of another shape", "selects nothing", "differs too"],
+)
+def test_a_flip_without_probes_needs_another_sample_on_the_same_kernels(write, other, status):
+    text = changed(THRESHOLD, "float[6]", "float[N]")
+    original, unprobed = write(text, "a.onnx"), write(changed(text, *NUDGED), "b.onnx")
+    inputs = [SCORES, {"x": np.float32(other)}]
+    step, _ = run_step(original, original, unprobed, inputs=inputs)
+    assert step.status == status
+    assert ("selects otherwise on 1 of the samples" in step.detail) == (status == "passed")
+
+
 def test_a_detector_converts_to_fp16_and_a_faulty_one_is_caught(original, write):
     options = {"verify": "reference", "inputs": pictures(), "target": "10"}
     result = onnxfix.apply(original, precision="fp16", **options)
