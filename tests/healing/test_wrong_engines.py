@@ -6,11 +6,15 @@ import onnx
 import pytest
 
 import onnxfix
+from onnxfix.graph.io.load import from_proto
+from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.progress import listening
 from onnxfix.runtime.tensorrt import client
+from onnxfix.verification.original.noise import round_to_tf32
 from tests.diagnosis.faulty import FaultyTensorRT, has
 from tests.diagnosis.networks import network, rival_convolutions, with_operator
 from tests.support import assert_same, draw, operators, parse, run
+from tests.verification.detectors import detector, pictures
 
 
 @pytest.fixture
@@ -260,3 +264,17 @@ def test_an_unproved_selection_is_named(plant):
     assert (result.exit_code, result.verification.status("run")) == (0, "inconclusive")
     (finding,) = result.findings
     assert (finding.rule, finding.severity, finding.node) == ("engine-fault", "warning", "best")
+
+
+def test_a_fault_is_found_among_rows_that_rounding_reorders(plant):
+    pooling = "p = Gather(x, sources) g = Constant<value=float {9}>() [pool] pooled = Mul(p, g)"
+    model = detector("pooled = Gather(x, sources)", pooling)
+
+    def damage(model):
+        built = with_operator(model, "pool", "Div") if has(model, "pool") else model
+        round_to_tf32(rounded := from_proto(built))
+        return to_proto(rounded)
+
+    plant(damage)
+    result = onnxfix.apply(model, inputs=pictures(2))
+    assert [found.node for found in result.findings if found.rule == "engine-fault"] == ["pool"]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfix.diagnosis.pieces import expose
@@ -22,11 +23,14 @@ from onnxfix.runtime.simulation.rounding import (
 )
 from onnxfix.settings import Settings
 from onnxfix.verification.compare import NOISE_FACTOR, Difference, difference, worst
+from onnxfix.verification.grading import GROSS_ERROR
 
 TELLING_RATIO = 1.5
 """A right FP32 engine's error mostly stays under this many times that of simulated TF32."""
 _CLEAR_FALL = 3
 _AS_PREDICTED = 1.1
+_LEVELS = np.linspace(0.05, 0.95, 19)
+_ENOUGH_NUMBERS = 100
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Measurement:
     """The error that rounding alone gives. Measured only if it differs."""
     wrong: bool = False
     """It differs by more than rounding accounts for."""
+    is_reordered: bool = False
+    """Rounding moves its rows, so `gap` is that of its numbers in any order."""
 
 
 def measure(
@@ -77,7 +83,7 @@ def measure(
 def has_gone(before: Measurement, now: Measurement) -> bool:
     """An error that merely dips under the tolerance has not gone."""
     floor = max(before.gap.error / _CLEAR_FALL, _AS_PREDICTED * now.noise)
-    return not now.wrong and now.gap.error < floor
+    return not now.wrong and (before.is_reordered or now.gap.error < floor)
 
 
 def _changed(
@@ -110,4 +116,19 @@ def _against_noise(tensor: Measurement, rounded: Sequence[Tensors], factor: floa
     name, pairs = tensor.gap.output, zip(tensor.expected, rounded, strict=True)
     noise = worst(difference(name, want, sample.get(name)) for want, sample in pairs)
     explained = noise.problem or tensor.gap.error <= factor * noise.error
+    if explained and noise.error > GROSS_ERROR and tensor.expected[0].dtype.kind == "f":
+        # Rounding reorders what follows a selection, but leaves the bulk of its numbers.
+        own = _in_any_order(name, tensor.expected, tensor.actual)
+        usual = _in_any_order(name, tensor.expected, [sample.get(name) for sample in rounded])
+        if own.error > max(GROSS_ERROR, factor * usual.error):
+            return replace(tensor, gap=own, noise=usual.error, wrong=True, is_reordered=True)
     return replace(tensor, noise=noise.error, wrong=not explained)
+
+
+def _in_any_order(name: str, expected: list[Array], actual: list[Array | None]) -> Difference:
+    pairs = ((want, got) for want, got in zip(expected, actual, strict=True) if got is not None)
+    return worst(
+        difference(name, *(np.quantile(side.astype(float), _LEVELS) for side in pair))
+        for pair in pairs
+        if all(side.size >= _ENOUGH_NUMBERS and np.isfinite(side).all() for side in pair)
+    )
