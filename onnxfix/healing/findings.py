@@ -8,7 +8,7 @@ from onnxfix.healing.options import listed
 from onnxfix.healing.search import Progress
 from onnxfix.results import Finding, Step
 from onnxfix.runtime.tensorrt.client import SPECIALISATION_ADVICE
-from onnxfix.verification.engine_run import ONLY_SPECIALISED
+from onnxfix.verification.engine_run import ONLY_SPECIALISED, UNSTEADY
 from onnxfix.verification.grading import GROSS_ERROR
 from onnxfix.verification.interface import original_output_names
 from onnxfix.verification.judgement import MAY_BE_BORDERLINE
@@ -41,7 +41,8 @@ def uncured(progress: Progress, failure: Step, model: ir.Model, verifier: Verifi
         message = fault.description
     else:
         node, message = _named_by(failure, model, verifier.original.model), failure.detail
-        if failure.error is not None and not progress.is_out_of_time:
+        is_measured = failure.error is not None and not failure.detail.startswith(UNSTEADY)
+        if is_measured and not progress.is_out_of_time:
             message += "; no one node is wrong by more than rounding accounts for"
             advice = "Check on real --inputs whether the error matters."
     if failure.detail.startswith(ONLY_SPECIALISED):
@@ -69,8 +70,8 @@ def unproved_selection(verdict: Verdict, model: ir.Model, verifier: Verifier) ->
     node = next((node for node in named if label(node) == step.node), None)
     message = f"the engine may be wrong at this selection or before it: {step.detail}"
     advice = "Verify on several real --inputs of one shape."
-    if step.detail.startswith(ONLY_SPECIALISED):
-        advice = f"{advice} {SPECIALISATION_ADVICE}"
+    if step.detail.startswith(UNSTEADY):
+        advice = "TensorRT's kernels may race. Try another release, or another precision."
     return [KIND.finding(message, advice=advice, severity="warning", **location_of(node))]
 
 

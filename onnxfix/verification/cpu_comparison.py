@@ -71,7 +71,7 @@ class CpuComparison:
         run = self._run(trial, audit, baseline.threads)
         if not run.exceeds(tolerance):
             return run
-        if judgement.may_race(run.gaps) and baseline.repeat_on_one_thread():
+        if baseline.repeat_on_one_thread(judgement.racing(run.gaps)):
             return self._run(trial, audit, baseline.threads)
         if audit or baseline.threads or self._has_tried_one_thread:
             return run

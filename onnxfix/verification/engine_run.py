@@ -1,8 +1,10 @@
 """Runs a candidate's engine on each set of kernels that it has, and judges the results."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 
 from onnxfix.progress import announce
 from onnxfix.results import Step
@@ -10,14 +12,17 @@ from onnxfix.runtime.inputs.samples import Tensors
 from onnxfix.runtime.model_file import ModelFile
 from onnxfix.runtime.tensorrt.client import Kernels, TensorRT
 from onnxfix.runtime.tensorrt.failures import EngineFailure
-from onnxfix.verification.compare import Difference, Tolerance
+from onnxfix.verification.compare import Difference, Tolerance, differences
 from onnxfix.verification.grading import Trial, unproved
 from onnxfix.verification.judgement import Judgement
 from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.selections.replay import Unreplayable
 
 ONLY_SPECIALISED = "once its kernels are specialised for the shape, "
+UNSTEADY = "the engine's results vary from run to run, and in one run "
 _ALIKE = 0.9
+_REPEATS = 4
+_SECONDS_OF_REPEATS = 0.25
 
 
 @dataclass(frozen=True)
@@ -58,28 +63,46 @@ class EngineRun:
         """
         announce(f"running the engine on {self._gpu}")
         trial, step = self._trial, partial(Step, level="run")
-        results: dict[Kernels, dict[int, Tensors]] = {}
+        results: list[tuple[Kernels, dict[int, Tensors]]] = []
         cases = [*self._baseline.samples, *(corner.feeds for corner in self._corners.values())]
         for trial.kernels in self._tensorrt.kernel_sets(self._plan):
-            own = results[trial.kernels] = {}
+            own: dict[int, Tensors] = {}
+            strays: dict[int, Tensors] = {}
             try:
                 for number, feeds in enumerate(cases):
-                    own[number] = trial.as_original(self._tensorrt.run(feeds, trial.kernels))
+                    first = trial.as_original(self._tensorrt.run(feeds, trial.kernels))
+                    if (stray := self._stray(feeds, first)) is not None:
+                        strays[number], self._judgement.is_steady = stray, False
+                    own[number] = first
             except EngineFailure as failure:
                 trial.failure = None if (corner := self._corners.get(len(own))) else failure
                 where = f"with {corner.change}, " if corner else ""
                 return step(status="failed", detail=f"{where}{failure}"), set()
+            results += [(trial.kernels, own), *[(trial.kernels, own | strays)] * bool(strays)]
         if self._baseline.is_random:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
         worst = self._worst(results)
         trial.kernels, trial.noise, trial.shares["run"] = worst.kernels, worst.noise, worst.share
         return worst.step, worst.differing
 
-    def _worst(self, results: Mapping[Kernels, dict[int, Tensors]]) -> _Judged:
+    def _stray(self, feeds: Tensors, first: Tensors) -> Tensors | None:
+        """The repeat that is furthest from the `first` run, if any is beyond the tolerance."""
+        trial, deadline = self._trial, time.monotonic() + _SECONDS_OF_REPEATS
+        found, largest = None, 0.0
+        for _ in takewhile(lambda _: time.monotonic() < deadline, range(_REPEATS)):
+            again = trial.as_original(self._tensorrt.run(feeds, trial.kernels))
+            gaps = (gap for gap in differences([first], [again]) if gap.exceeds(self._tolerance))
+            if (error := max((gap.error for gap in gaps), default=0)) > largest:
+                found, largest = again, error
+        return found
+
+    def _worst(self, results: Sequence[tuple[Kernels, dict[int, Tensors]]]) -> _Judged:
         earlier: list[_Judged] = []
-        for kernels, outputs in results.items():
+        for kernels, outputs in results:
             step, differing = self._compare(kernels, outputs)
-            if step.status != "passed" and earlier and earlier[0].step.status == "passed":
+            if step.status != "passed" and not self._judgement.is_steady:
+                step = replace(step, detail=UNSTEADY + step.detail)
+            elif step.status == "failed" and earlier and earlier[0].step.status == "passed":
                 step = replace(step, detail=ONLY_SPECIALISED + step.detail)
             share = self._trial.shares.get("run", 0)
             earlier.append(_Judged(kernels, step, differing, self._trial.noise, share))
@@ -94,7 +117,7 @@ class EngineRun:
         judgement, corners = self._judgement, self._corners
         sampled = {number: got for number, got in outputs.items() if number not in corners}
         gaps = self._differences(sampled)
-        if judgement.may_race(gaps) and self._baseline.repeat_on_one_thread():
+        if self._baseline.repeat_on_one_thread(judgement.racing(gaps)):
             gaps = self._differences(sampled)
         at_corners = self._differences({number: outputs[number] for number in corners})
         runner = partial(self._run_copy, kernels)
@@ -124,9 +147,9 @@ class EngineRun:
 
     def _differences(self, outputs: Mapping[int, Tensors]) -> list[Difference]:
         """An FP32 engine that matches throughout needs no search for what to set apart."""
-        differences = self._baseline.differences
+        compare = self._baseline.differences
         for is_strict in (False,) if self._trial.file.reduced else (True, False):
-            gaps = [gap for n, got in outputs.items() for gap in differences(n, got, is_strict)]
+            gaps = [gap for n, got in outputs.items() for gap in compare(n, got, is_strict)]
             if not any(gap.exceeds(self._tolerance) for gap in gaps):
                 break
         return gaps

@@ -37,6 +37,8 @@ class Judgement:
     tolerance: Tolerance
     is_reduced: bool
     allows_for_tf32: bool = False
+    is_steady: bool = True
+    """The candidate gave the same results in every run of one input."""
 
     def of(
         self,
@@ -57,11 +59,14 @@ class Judgement:
         left = [gap for gap in varied if gap.sample not in cleared]
         return step or self._direct(sampled), self._faults(left, self._limit, self.noises)
 
-    def may_race(self, gaps: Sequence[Difference]) -> bool:
-        """Whether to try the original on one thread. That is slow, and flips selections too."""
+    def racing(self, gaps: Sequence[Difference]) -> set[int]:
+        """The cases on which to try the original on one thread.
+
+        That is slow, and flips selections too.
+        """
         excess = [gap for gap in gaps if gap.exceeds(self.tolerance)]
         scatters = any(n.op_type == "ScatterND" for n in walk(self.baseline.original.model.graph))
-        return any(scatters or not self._follows_a_decision(gap.output) for gap in excess)
+        return {g.sample for g in excess if scatters or not self._follows_a_decision(g.output)}
 
     def is_plainly_wrong(self, gaps: Sequence[Difference]) -> bool:
         """In an output that no selection can account for."""
@@ -168,7 +173,8 @@ class Judgement:
         proved = [
             shapes_of(feeds)
             for number, feeds in enumerate(self.baseline.samples)
-            if number not in untied and not uninformative_outputs([self._selected(replay, number)])
+            if self.is_steady and number not in untied
+            if not uninformative_outputs([self._selected(replay, number)])
         ]
         for number, own in untied.items():
             step = self._untied(own, replay.outputs(number), actual[number])

@@ -1,5 +1,6 @@
 """`apply` on engines with planted faults. `test_real_faults.py` has TensorRT's own."""
 
+import itertools
 import json
 
 import onnx
@@ -278,3 +279,17 @@ def test_a_fault_is_found_among_rows_that_rounding_reorders(plant):
     plant(damage)
     result = onnxfix.apply(model, inputs=pictures(2))
     assert [found.node for found in result.findings if found.rule == "engine-fault"] == ["pool"]
+
+
+def test_an_engine_that_is_wrong_in_every_other_run_is_not_verified(plant, path, monkeypatch):
+    runs, run_once = itertools.count(1), FaultyTensorRT.run
+
+    def racing(engine, feeds, kernels="specialised"):
+        outputs, gain = run_once(engine, feeds, kernels), 1 if next(runs) % 2 else 1.2
+        return {name: array * gain for name, array in outputs.items()}
+
+    plant(lambda model: model)
+    assert onnxfix.verify(path, path, inputs=draw(onnx.load(path))).verification.level == "run"
+    monkeypatch.setattr(FaultyTensorRT, "run", racing)
+    failure = onnxfix.verify(path, path, inputs=draw(onnx.load(path))).verification.failure
+    assert failure.level == "run" and "vary from run to run" in failure.detail

@@ -73,7 +73,7 @@ class Baseline:
         self.notes: list[str] = []
         self.threads = 0
         """How many onnxruntime may use; 0 leaves that to it."""
-        self._was_repeated = False
+        self._repeated: set[int] = set()
         self._slowest = 0.0
         self._relevance: Relevance | None = None
         if self._not_compared:
@@ -150,23 +150,25 @@ class Baseline:
         meter = self._meter(self.original, [])
         return self.original.random and any(gap.error for gap in meter.effects(seed=2))
 
-    def repeat_on_one_thread(self) -> bool:
-        """Some of onnxruntime's kernels race. If that shows, it stays on one thread from here on.
+    def repeat_on_one_thread(self, cases: set[int]) -> bool:
+        """Some of onnxruntime's kernels race. If that shows on these cases, it stays on one thread.
 
-        Returns whether the expected results changed. Only the first call does anything.
+        Returns whether the expected results changed. No case is tried twice.
         """
-        if self._was_repeated:
+        if self.threads or not (fresh := sorted(cases - self._repeated)):
             return False
-        self._was_repeated = True
+        self._repeated |= cases
         announce("running the original on one thread")
         feeds, before = self._all(self.variations)
         try:
             session = self.open(self.original, threads=1)
-            after = [session.run(sample) for sample in feeds]
+            gaps = differences((before[n] for n in fresh), (session.run(feeds[n]) for n in fresh))
+            races = any(gap.exceeds(EXACT) for gap in gaps)
+            after = [session.run(sample) for sample in feeds] if races else []
         except WorkerError:
             return False
         session.discard()
-        if not any(gap.exceeds(EXACT) for gap in differences(before, after)):
+        if not races:
             return False
         self.use_one_thread()
         self.expected = after[: len(self.samples)]
