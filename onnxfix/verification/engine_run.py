@@ -78,7 +78,9 @@ class EngineRun:
                 trial.failure = None if (corner := self._corners.get(len(own))) else failure
                 where = f"with {corner.change}, " if corner else ""
                 return step(status="failed", detail=f"{where}{failure}"), set()
-            results += [(trial.kernels, own), *[(trial.kernels, own | strays)] * bool(strays)]
+            results.append((trial.kernels, own))
+            if strays:
+                results.append((trial.kernels, own | strays))
         if self._baseline.is_random:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
         worst = self._worst(results)

@@ -24,12 +24,12 @@ from onnxfix.runtime.simulation.rounding import (
 from onnxfix.settings import Settings
 from onnxfix.verification.compare import NOISE_FACTOR, Difference, difference, worst
 from onnxfix.verification.grading import GROSS_ERROR
+from onnxfix.verification.selections.rows import bulk
 
 TELLING_RATIO = 1.5
 """A right FP32 engine's error mostly stays under this many times that of simulated TF32."""
 _CLEAR_FALL = 3
 _AS_PREDICTED = 1.1
-_LEVELS = np.linspace(0.05, 0.95, 19)
 _ENOUGH_NUMBERS = 100
 
 
@@ -128,7 +128,7 @@ def _against_noise(tensor: Measurement, rounded: Sequence[Tensors], factor: floa
 def _in_any_order(name: str, expected: list[Array], actual: list[Array | None]) -> Difference:
     pairs = ((want, got) for want, got in zip(expected, actual, strict=True) if got is not None)
     return worst(
-        difference(name, *(np.quantile(side.astype(float), _LEVELS) for side in pair))
+        difference(name, *map(bulk, pair))
         for pair in pairs
         if all(side.size >= _ENOUGH_NUMBERS and np.isfinite(side).all() for side in pair)
     )

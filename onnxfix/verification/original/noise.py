@@ -86,15 +86,15 @@ class NoiseMeter:
             Noise("what rounding leaves of a zero", self._residue),
         ]
         if any(operator(node) in ALL_QUANTIZERS for node in walk(model.graph)):
-            noises.insert(0, self._overall("quantisation's own sensitivity", last_bits))
+            noises.insert(
+                0, Noise("quantisation's own sensitivity", partial(self._overall, last_bits))
+            )
         return noises
 
     def tf32(self, names: Mapping[str, str]) -> Noise:
         """Of the model that `open_session` opens, whose outputs `names` renames."""
         measured = cache(partial(self.effects, _round_as_if_cleared, names=names))
-        return Noise(
-            _TF32, lambda gap: self._overall(_TF32, partial(_lent, measured, gap)).measure(gap)
-        )
+        return Noise(_TF32, lambda gap: self._overall(partial(_lent, measured, gap), gap))
 
     def steady_tf32(self) -> Noise:
         """Where no selection can flip, so that each tensor is allowed only its own noise."""
@@ -158,17 +158,11 @@ class NoiseMeter:
         share = last_bit / (float(np.abs(own[np.isfinite(own)]).max(initial=0)) or 1)
         return Difference(error=share, peak=share)
 
-    def _overall(self, cause: str, measured: Callable[[], list[Difference]]) -> Noise:
+    def _overall(self, measured: Callable[[], list[Difference]], gap: Difference) -> Difference:
         """For noise that comes in rare steps, which may strike any output and any one element."""
-
-        def measure(gap: Difference) -> Difference:
-            usable = (item for item in measured() if item.problem is None)
-            error = worst(
-                i for i in usable if i.sample < self.sampled or i.sample == gap.sample
-            ).error
-            return Difference(error=error, peak=math.inf if NOISE_FACTOR * error > EXACT else 0)
-
-        return Noise(cause, measure)
+        usable = (item for item in measured() if item.problem is None)
+        error = worst(i for i in usable if i.sample < self.sampled or i.sample == gap.sample).error
+        return Difference(error=error, peak=math.inf if NOISE_FACTOR * error > EXACT else 0)
 
 
 def round_to_tf32(model: ir.Model) -> None:

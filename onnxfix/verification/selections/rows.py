@@ -49,8 +49,13 @@ def drift(expected: Array, actual: Array | None) -> float:
         return 0
     if not actual.size:
         return math.inf
-    want, got = (np.quantile(side.astype(np.float64), _LEVELS) for side in (expected, actual))
-    return float(np.median(np.abs(want - got))) / (float(np.abs(expected).max()) or 1)
+    moved = np.abs(bulk(expected) - bulk(actual))
+    return float(np.median(moved)) / (float(np.abs(expected).max()) or 1)
+
+
+def bulk(array: Array) -> Array:
+    """Its quantiles, which no reordering changes."""
+    return np.quantile(array.astype(np.float64), _LEVELS)
 
 
 def _reordered(expected: Tensors, actual: Tensors, lead: tuple[int, ...], slack: float) -> Tensors:
