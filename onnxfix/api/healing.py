@@ -46,14 +46,20 @@ def heal_if_needed(
     if is_explained or not settings.wants(KIND):
         return outcome, verdict
     # A cure for a stand-in would only cost the target time.
-    if not is_needed or verifier.stands_in:
-        outcome.findings += unproved_selection(verdict, outcome.model, verifier)
-        return outcome, verdict
+    if is_needed and not verifier.stands_in:
+        outcome, verdict = _heal(outcome, verdict, verifier, rewriter, known)
+    outcome.findings += unproved_selection(verdict, outcome.model, verifier)
+    return outcome, verdict
+
+
+def _heal(
+    outcome: Outcome, verdict: Verdict, verifier: Verifier, rewriter: Rewriter, known: KnownCures
+) -> tuple[Outcome, Verdict]:
     healed = Healer(verifier, rewriter.banned).heal(outcome, verdict)
     if healed.cures:
         target, model = verifier.runtime.target.name, healed.outcome.model
         texts = map(str, (*known.cures, *healed.cures))
-        record_cures(model, texts, target, settings.precision)
+        record_cures(model, texts, target, verifier.settings.precision)
     if healed.verdict.failed is None:  # the plan was not to blame
         findings = healed.outcome.findings
         findings[:] = (f for f in findings if f.rule != FindingKind.MIXED_PRECISION.value)
