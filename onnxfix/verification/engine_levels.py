@@ -195,6 +195,6 @@ def _qualified(step: Step, stands: bool, built: str, gap: SupportGap) -> Step:
 
 
 def _is_near_miss(trial: Trial, attempt: _Attempt) -> bool:
-    """In reduced precision, on a sample. That is rounding, which no profile changes."""
+    """In reduced precision, on a sample. Promotion is a likelier cure than another profile."""
     is_measured = attempt.run is not None and attempt.run.error is not None
     return trial.file.reduced and is_measured and trial.shares.get("run", 0) < _NEAR_MISS
