@@ -46,8 +46,10 @@ class LowerRoiAlign(Lowering):
         count = images.dim(0)
         if isinstance(count, int) or not context.target.includes(SKIPS_EMPTY_KERNELS):
             return _pooled(node, boxes, images, context)
-        boxes = op.Concat(boxes, op.constant(np.zeros((1, 4), np.float32)), axis=0)
-        images = op.Concat(images, op.constant([0], INT64), axis=0)
+        box, image = op.constant(np.zeros((1, 4), np.float32)), op.constant([0], INT64)
+        if not isinstance(batch := op.input(0).dim(0), int):  # an empty batch has no image for it
+            box, image = box.slice(0, 0, batch), image.slice(0, 0, batch)
+        boxes, images = op.Concat(boxes, box, axis=0), op.Concat(images, image, axis=0)
         return _pooled(node, boxes, images, context).slice(0, 0, count)
 
 

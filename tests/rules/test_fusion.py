@@ -92,6 +92,13 @@ def test_the_spare_region_is_not_returned(counts):
     assert_same(run(model, feeds), run(rewrite(model).proto, feeds))
 
 
+@pytest.mark.parametrize(("batch", "counts"), [(0, (0, 0)), (1, (5, 0))])
+def test_an_empty_batch_gets_no_spare_region(batch, counts):
+    model, feeds = parse(TWO_LEVELS.replace("[1,256,H,W]", "[B,256,H,W]")), regions(*counts)
+    feeds["x"] = feeds["x"][:batch]
+    assert_same(run(model, feeds), run(rewrite(model).proto, feeds))
+
+
 @pytest.mark.gpu("rtx-1.4")
 def test_a_level_with_no_regions_does_not_spoil_another():
     larger = regions(2, 3) | {"x": np.ones((1, 256, 12, 16), "f")}
