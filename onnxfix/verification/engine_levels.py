@@ -22,6 +22,9 @@ from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.stand_in import SupportGap, find_gap
 
 _NEAR_MISS = 2
+# No more than this is spent on sizes that nobody asked for. A detector that scales its image up
+# would need 50 GiB to take one of a single pixel.
+_MOST_MEMORY = 8 * 2**30
 
 
 @dataclass
@@ -33,6 +36,7 @@ class _Attempt:
     unparsed: bool = False
     differing: Collection[str] = ()
     """The outputs in which the engine is wrong, by the original's names."""
+    memory: int = 0
 
     @property
     def steps(self) -> list[Step]:
@@ -98,6 +102,10 @@ class EngineLevels:
 
     def _attempt(self, trial: Trial, run: bool) -> _Attempt:
         attempt = self._build(trial)
+        if trial.is_wide and trial.plan is not None and attempt.memory > _MOST_MEMORY:
+            trial.narrowed = f"the engine needs {attempt.memory / 2**30:.0f} GiB of GPU memory"
+            self.start(trial, run, trial.plan.tf32)
+            attempt = self._build(trial)
         if run:
             attempt.run, attempt.differing = self._run(trial, attempt.build)
         step = attempt.run
@@ -135,7 +143,8 @@ class EngineLevels:
         trial.plan, failure = build.plan, build.failure
         trial.failure = failure
         if failure is None:
-            return _Attempt(step(status="passed", detail=f"{found} builds an engine"))
+            passed = step(status="passed", detail=f"{found} builds an engine")
+            return _Attempt(passed, memory=build.memory)
         if found.cannot_run and failure.needs_gpu:
             detail = f"{found} needs a GPU to build this model"
             return _Attempt(step(status="skipped", detail=detail))

@@ -5,6 +5,7 @@ import pytest
 
 import onnxfix
 from benchmarks.decoding import STEPS, decode
+from tests.precision.graphs import normal, with_weights
 from tests.shapes.networks import admits, decoder, fixed, rules_of, unet
 from tests.support import ENGINE, parse
 
@@ -88,6 +89,24 @@ def test_a_candidate_that_fails_at_the_smallest_size_gets_a_narrower_profile():
     static = parse("g (float[2,4] x) => (float[2,4] y) { [a] y = Relu(x) }")
     result = onnxfix.verify(RELU, static, inputs={"x": np.ones((2, 4), np.float32)})
     assert result.ok and any("covers only" in note for note in result.verification.notes)
+
+
+def scaling_up(side):
+    """As a detector does, it resizes its image so that the shorter side has a fixed length."""
+    text = f"""g (float[1,8,h,w] x) => (float[] y)
+        <float side = {{{side}}}, int64[2] first = {{1, 8}}> {{
+        sides = Shape<start=2>(x) floats = Cast<to=1>(sides) least = ReduceMin(floats)
+        scale = Div(side, least) scaled = Mul(floats, scale) whole = Cast<to=7>(scaled)
+        sizes = Concat<axis=0>(first, whole) large = Resize<mode="linear">(x, "", "", sizes)
+        a = Conv(large, k) b = MaxPool<kernel_shape=[2,2]>(a) y = GlobalMaxPool(b) }}"""
+    return with_weights(text, k=normal(2, 8, 1, 1))
+
+
+@pytest.mark.parametrize(("side", "is_narrowed"), [(30, True), (8, False)])
+def test_a_minimum_that_would_cost_gigabytes_stays_out_of_the_profile(tmp_path, side, is_narrowed):
+    result, profile = fixed(scaling_up(side), tmp_path, target="rtx", verify="build")
+    assert result.ok and (profile["x"][0] != [1, 8, 1, 1]) == is_narrowed
+    assert any("GiB of GPU memory" in note for note in result.verification.notes) == is_narrowed
 
 
 def test_a_match_at_lengths_of_one_is_no_proof():

@@ -48,6 +48,8 @@ class Build:
     plan: BuildPlan
     """With the shape inputs that the parser found."""
     failure: EngineFailure | None = None
+    memory: int = 0
+    """The bytes that the engine needs beside its weights, if the builder says."""
 
 
 class TensorRT:
@@ -130,7 +132,9 @@ class TensorRT:
         if self._known is not None and reply["parsed"]:
             return Build(plan, self._known)
         plan = replace(plan, shape_inputs=tuple(reply.get("shape_inputs", plan.shape_inputs)))
-        return Build(plan, None if reply["built"] else refusal_in(reply, model, builder))
+        if not reply["built"]:
+            return Build(plan, refusal_in(reply, model, builder))
+        return Build(plan, memory=reply["memory"])
 
     def abandon_build(self) -> None:
         if self.worker.busy:

@@ -6,6 +6,7 @@ import ctypes
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ from describing import describe_engine, describe_network  # type: ignore[import-
 from distributions import package_version  # type: ignore[import-not-found]
 
 _NO_CUDA_CONTEXT = 201
+_MEMORY = re.compile(r"Total Activation Memory: (\d+) bytes")
 
 
 class TensorRTWorker:
@@ -116,6 +118,7 @@ class TensorRTWorker:
             "parser_errors": [],
             "log": self.logger.errors,
             "shape_inputs": shape_inputs,
+            "memory": self.logger.memory,
         }
 
     def run(self, feeds: dict[str, Any], specialised: bool = True) -> dict[str, Any]:
@@ -177,7 +180,7 @@ class TensorRTWorker:
         self._deactivate()
         self.serialized = self.network = None
         if self.logger is not None:
-            self.logger.errors, self.logger.layers = [], ""
+            self.logger.errors, self.logger.layers, self.logger.memory = [], "", 0
 
     def _deactivate(self) -> None:
         if self.runner is not None:
@@ -238,12 +241,15 @@ def _recording_logger(trt: Any) -> Any:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
             self.layers = ""
+            self.memory = 0
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.ERROR):
                 self.errors.append(message)
             elif "Layers:\nName: " in message[:64]:
                 self.layers = message
+            elif found := _MEMORY.match(message):
+                self.memory = int(found[1])
 
     return Recorder()
 
