@@ -205,7 +205,7 @@ def _undo_culprit(
     # An original that fails too gives bisection no start, but the user's rules can still be tried.
     on_results = verdict.failed != "build" and not blames_any
     if rewriter.may_be_to_blame(outcome.rewrites, on_results):
-        theirs = verifier.original_failure if verdict.failed in ("build", "run") else None
+        theirs = verifier.original_engine.failure if verdict.failed in ("build", "run") else None
         has_start = theirs is None or (theirs.level, verdict.failed) == ("run", "build")
         if has_start and rewriter.bisect(outcome.rewrites, judge, failure.detail, on_results):
             return True

@@ -10,6 +10,7 @@ from onnxfix.healing.findings import KIND, unproved_selection
 from onnxfix.healing.healer import Healer, is_suspicious, with_cures
 from onnxfix.healing.options import listed
 from onnxfix.healing.record import KnownCures
+from onnxfix.results import Step
 from onnxfix.rewrite.runner import Outcome
 from onnxfix.rewrite.undo import Rewriter
 from onnxfix.settings import Settings
@@ -71,15 +72,25 @@ def way_out(outcome: Outcome, verdict: Verdict, verifier: Verifier) -> tuple[Ver
     failure = verdict.verification.failure
     if failure is None or verdict.verification.level != "build":
         return verdict, False
-    theirs = verifier.original_failure if outcome.rewrites else failure
-    is_better = theirs is None or (
-        theirs.error is not None
-        and (failure.error is None or _CLEARLY_BETTER * theirs.error < failure.error)
-    )
-    note = f"The original's engine is better{f': {theirs.detail}' if theirs else ''}."
-    if theirs is not None and not is_better:
-        how = f"fails at level {theirs.level}: {theirs.detail.rstrip('.')}"
-        note = f"Only the engine disagrees, and the original's is no better. It {how}."
+    engine = verifier.original_engine if outcome.rewrites else verdict.verification
+    theirs = engine.failure or engine.steps[-1]
+    if is_better := _is_better(theirs, failure):
+        note = f"The original's engine is better{f': {theirs.detail}' if engine.failure else ''}."
+    else:
+        how = f"It fails at level {theirs.level}"
+        if engine.failure is None:
+            how = f"Its error is {theirs.error:.2g}"
+        note = f"Only the engine disagrees, and the original's is no better. {how}: "
+        note += f"{theirs.detail.rstrip('.')}."
         note += " --keep-unverified writes the result." * (not verifier.settings.keep_unverified)
     verification = replace(verdict.verification, notes=(*verdict.verification.notes, note))
     return replace(verdict, verification=verification), not is_better
+
+
+def _is_better(theirs: Step, ours: Step) -> bool:
+    """An FP32 engine may pass within TF32's noise, and be further off than one in FP16."""
+    if theirs.status != "failed":
+        return theirs.error is None or ours.error is None or theirs.error < ours.error
+    return theirs.error is not None and (
+        ours.error is None or _CLEARLY_BETTER * theirs.error < ours.error
+    )

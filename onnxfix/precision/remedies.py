@@ -66,22 +66,28 @@ def for_engine(trials: Trials, error: float, budget: float) -> Remedy | Shortfal
     """`error` is the engine's, with TF32 off. Some releases use it for matrices all the same."""
     case = trials.cases(())[0]
     goal = case.planned * max(MARGIN * budget / error, _AFTER_MISS)
-    return _tf32_floor(case, error, budget) or _promote([case], goal, goal)
+    wide = wide_matrix_products(trials.products, trials.narrow)
+    return _floor_of(wide, case, error, budget) or _promote([case], goal, goal)
 
 
 def tf32_floor(trials: Trials, error: float, budget: float) -> Shortfall | None:
-    return _tf32_floor(trials.cases(())[0], error, budget)
+    """For a search that has failed. Only now do convolutions count, since the simulation takes
+    the worst of their kernels."""
+    wide = wide_products(trials.products, trials.narrow)
+    return _floor_of(wide, trials.cases(())[0], error, budget)
 
 
-def blame(trials: Trials, error: float, budget: float, in_engine: bool) -> Shortfall:
+def blame(trials: Trials) -> Shortfall:
     """For a search that has run out of tries."""
-    case = trials.cases(())[0]
-    return (in_engine and _tf32_floor(case, error, budget)) or _most_harmful(_culprit(case))
+    return _most_harmful(_culprit(trials.cases(())[0]))
+
+
+def wide_products(nodes: Iterable[ir.Node], narrow: Nodes) -> list[ir.Node]:
+    return [node for node in nodes if may_keep_tf32(node) and node not in narrow]
 
 
 def wide_matrix_products(nodes: Iterable[ir.Node], narrow: Nodes) -> list[ir.Node]:
-    products = (node for node in nodes if may_keep_tf32(node) and node not in narrow)
-    return [node for node in products if not node.op_type.startswith("Conv")]
+    return [node for node in wide_products(nodes, narrow) if not node.op_type.startswith("Conv")]
 
 
 def maker_of_output(model: ir.Model, detail: str) -> ir.Node | None:
@@ -109,14 +115,13 @@ def _without(nodes: Nodes, regions: list[Region]) -> list[ir.Node]:
     return [node for node in nodes if node not in promoted]
 
 
-def _tf32_floor(case: Case, error: float, budget: float) -> Shortfall | None:
-    """If TF32 in the matrix products that are FP32 already accounts for the engine's error."""
-    wide = wide_matrix_products(case.trials.products, case.trials.narrow)
+def _floor_of(wide: list[ir.Node], case: Case, error: float, budget: float) -> Shortfall | None:
+    """If TF32 in these products, which are FP32 already, accounts for the engine's error."""
     floor = case.error((), wide) if wide else 0
     if floor <= MARGIN * budget or min(error, 1) > _FAULT_RATIO * floor:
         return None
     return Shortfall(
-        f"TF32 in the FP32 matrix products alone gives {_described(floor)}, "
+        f"TF32 in the FP32 products alone gives {_described(floor)}, "
         "and some releases use it even when it is switched off",
         Sensitivity(wide, partial(case.error, ())).culprit().nodes[0],
         "Raise --tolerance, or build with a release that can do without TF32.",

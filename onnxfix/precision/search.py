@@ -246,24 +246,26 @@ class PrecisionSearch:
         error = _error(verdict, failure.level, verifier)
         budget, in_engine = verifier.budget.general, verdict.failed == "run"
         self._simulated = _error(verdict, "reference", verifier)
-        if in_engine and is_plainly_wrong(error, self._simulated, budget):
-            # Unless TF32 accounts for it, healing looks for the node at fault.
-            if error == math.inf or not self._wide_matrix_products():
-                return None
-            return self._in_trials(verifier, lambda t: remedies.tf32_floor(t, error, budget))
+        if in_engine:
+            floor = None
+            if error < math.inf and self._has_wide_products():
+                floor = self._in_trials(verifier, lambda t: remedies.tf32_floor(t, error, budget))
+            # Unless TF32 accounts for a gross error, healing looks for the node at fault.
+            if floor or is_plainly_wrong(error, self._simulated, budget):
+                return floor
         for ruined in verdict.ruined_tensors[:1] if not in_engine else ():
             if ruined.harm != Harm.LOST_DIGITS and ruined.tensor in self._current.origins:
                 return Shortfall(str(ruined), self._current.origins[ruined.tensor])
         return (
             self.shortfall
-            or self._in_trials(verifier, lambda t: remedies.blame(t, error, budget, in_engine))
+            or self._in_trials(verifier, remedies.blame)
             or Shortfall(
                 failure.detail, remedies.maker_of_output(self._source.model, failure.detail)
             )
         )
 
-    def _wide_matrix_products(self) -> list[ir.Node]:
-        return remedies.wide_matrix_products(self._planner.nodes, self._current.plan.narrow)
+    def _has_wide_products(self) -> bool:
+        return bool(remedies.wide_products(self._planner.nodes, self._current.plan.narrow))
 
     def _with_tf32_note(self, verdict: Verdict, verifier: Verifier) -> Verdict:
         """If TF32 must be off, the target may not obey, and no engine has shown that it does."""
@@ -271,7 +273,8 @@ class PrecisionSearch:
         is_open = not verifier.allows_tf32 and verification.level != "run"
         if not is_open or not target.includes(ALWAYS_TF32_FOR_MATRICES):
             return verdict
-        named = map(label, self._wide_matrix_products()[:1])
+        wide = remedies.wide_matrix_products(self._planner.nodes, self._current.plan.narrow)
+        named = map(label, wide[:1])
         notes = (f"{ALWAYS_TF32_REASON}, such as {name!r}. Verify it on a GPU." for name in named)
         verification = replace(verification, notes=(*verification.notes, *notes))
         return replace(verdict, verification=verification)

@@ -10,7 +10,7 @@ NO_INT8_BINDING = NO_INT8_CONVOLUTION = OLD_RTX
 NO_INT4_INTO_FLOAT = OLD_RTX
 """The engine builds, and then cannot be loaded."""
 ALWAYS_TF32_FOR_MATRICES = OLD_RTX
-"""Clearing the flag takes TF32 only from convolutions."""
+"""With the flag cleared too. Some kernels of convolutions do the same."""
 NO_UNEVEN_PADS_IN_3D_DECONVOLUTION = "8.5"
 CUMSUM_AS_LOOP = "8.5-10"
 """The parser turns CumSum into a loop over the elements."""

@@ -169,13 +169,13 @@ class Verifier:
         return self._engines.stands_in
 
     @cached_property
-    def original_failure(self) -> Step | None:
-        """How the original fails to build, or its engine to match, if it does."""
+    def original_engine(self) -> Verification:
+        """The original's own steps `build` and `run`."""
         announce("trying the original's engine")
         with self.runtime.staged(self.subject.model) as file:
             trial, runs = self._trial(file), "run" in self.levels
             self._engines.start(trial, runs, self.allows_tf32)
-            return Verification(steps=(*self._engines.finish(trial, runs),)).failure
+            return Verification(steps=(*self._engines.finish(trial, runs),))
 
     @contextmanager
     def without_engines(self) -> Iterator[None]:

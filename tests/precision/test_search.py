@@ -5,9 +5,12 @@ import onnx
 import pytest
 
 import onnxfix
+from onnxfix.graph.io.load import from_proto
+from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.progress import listening
 from onnxfix.report.html import render_html
 from onnxfix.report.precision import precision_rows
+from onnxfix.runtime.simulation.rounding import simulate
 from onnxfix.runtime.tensorrt import client
 from tests.diagnosis.faulty import FaultyTensorRT
 from tests.precision.graphs import normal, with_weights
@@ -132,3 +135,27 @@ def test_an_engine_that_is_plainly_wrong_is_left_to_healing(monkeypatch):
     result, has_tried = on_engine(monkeypatch, off_by(2))
     assert not has_tried and not promoted(result)
     assert "mixed-precision" not in {finding.rule for finding in result.findings}
+
+
+def test_a_convolution_that_keeps_tf32_is_named_and_the_result_may_be_kept(monkeypatch, tmp_path):
+    def with_tf32(proto):
+        simulate(model := from_proto(proto), tf32=True)
+        return to_proto(model)
+
+    weights = normal(8, 8, 1, 1)
+    model = with_weights(
+        """g (float[1,8,16,16] x) => (float[1,8,16,16] y) {
+            faint = Add(x, offset) [first] a = Conv(faint, balanced)
+            b = Tanh(a) y = Conv(b, w) }""",
+        offset=np.float32(24),
+        balanced=weights - weights.mean(axis=1, keepdims=True),
+        w=weights,
+    )
+    monkeypatch.setattr(
+        client, "TensorRT", lambda w, s, prefer_rtx: FaultyTensorRT(w, s, with_tf32)
+    )
+    result = onnxfix.apply(model, tmp_path / "fp16.onnx", precision="fp16", keep_unverified=True)
+    (finding,) = (found for found in result.findings if found.rule == "mixed-precision")
+    assert finding.node == "first" and "TF32" in finding.message
+    assert result.exit_code == 1 and (tmp_path / "fp16.onnx").exists()
+    assert any("no better. Its error is" in note for note in result.verification.notes)
