@@ -15,6 +15,7 @@ from onnxfix.precision.search import PrecisionSearch
 from onnxfix.precision.source import DTYPES, can_be_widened
 from onnxfix.results import Finding
 from onnxfix.results.precision import PrecisionReport
+from onnxfix.rewrite import Context
 from onnxfix.rewrite.runner import Outcome, Rewrite
 from onnxfix.runtime.runtime import open_runtime
 from onnxfix.settings import Settings
@@ -98,7 +99,7 @@ def _requested(
             "convert the FP32 model instead"
         )
     assert settings.precision is not None
-    search = PrecisionSearch(outcome.model, settings.precision, target)
+    search = PrecisionSearch(Context(outcome.model, target, settings), settings.precision)
     if settings.keep_fp32:
         search.keep_fp32(settings.keep_fp32, original())
     return search
@@ -114,7 +115,7 @@ def _repair(outcome: Outcome, settings: Settings, target: Target) -> PrecisionSe
         or not can_be_widened(outcome.model)
     ):
         return None
-    return PrecisionSearch(outcome.model, used[0], target, repair=True)
+    return PrecisionSearch(Context(outcome.model, target, settings), used[0], repair=True)
 
 
 def _merged(
@@ -127,4 +128,5 @@ def _merged(
     changes = (*repaired, FindingKind.MIXED_PRECISION.finding(message, fix="safe"))
     rewrites = [*outcome.rewrites, Rewrite(FindingKind.MIXED_PRECISION.value, None, changes)]
     remaining = [*outcome.findings, *(hazard for hazard in found if hazard.fix != "safe")]
-    return Outcome(search.model, rewrites, remaining), report
+    remaining += [finding for finding in search.outcome.findings if finding not in remaining]
+    return Outcome(search.model, [*rewrites, *search.outcome.rewrites], remaining), report

@@ -22,19 +22,22 @@ from onnxfix.precision.trials import Trials, open_trials
 from onnxfix.progress import announce
 from onnxfix.results import Level
 from onnxfix.results.precision import PrecisionReport
+from onnxfix.rewrite import Context
+from onnxfix.rewrite.discovery import RAISE_OPSET, select_rules
+from onnxfix.rewrite.runner import Outcome, run_rules
 from onnxfix.runtime.inputs.samples import user_samples
 from onnxfix.runtime.runtime import Runtime
 from onnxfix.runtime.tensorrt.weak_typing import shorten_pins
 from onnxfix.runtime.worker import WorkerError
-from onnxfix.targets import Target
 from onnxfix.targets.capabilities import ALWAYS_TF32_FOR_MATRICES, ALWAYS_TF32_REASON
 from onnxfix.verification.audit import Harm, RuinedTensor
 from onnxfix.verification.verifier import Verdict, Verifier
 
-_MENDINGS, _PROMOTIONS, _ENGINE_RETRIES = 3, 3, 2
+_MENDINGS, _PROMOTIONS, _ENGINE_RETRIES = 3, 3, 3
 # A try that leaves more of the engine's error than this shows that promotion is no cure.
 _PROGRESS = 0.85
 _HEADROOM_AFTER_OVERFLOW = 16
+_AFTER_CONVERSION = ("split-fusion", RAISE_OPSET)
 
 Found = TypeVar("Found")
 
@@ -42,19 +45,18 @@ Found = TypeVar("Found")
 @dataclass(frozen=True)
 class _Conversion:
     plan: Plan
-    model: ir.Model
     origins: dict[str, ir.Node]
     promoted: dict[ir.Node, str]
+    protected: Outcome
 
 
 class PrecisionSearch:
     """Finds a mixed-precision plan within the budget. `model` is the result so far."""
 
-    def __init__(
-        self, model: ir.Model, precision: str, target: Target, repair: bool = False
-    ) -> None:
+    def __init__(self, context: Context, precision: str, repair: bool = False) -> None:
         """A `repair` moves no node to 16 bits that was not there already."""
         announce("planning precision")
+        self._context, model, target = context, context.model, context.target
         self._precision, self._source = precision, source_of(model)
         if precision == "bf16":
             admit_bf16(self._source.model, target)
@@ -72,7 +74,12 @@ class PrecisionSearch:
 
     @property
     def model(self) -> ir.Model:
-        return self._current.model
+        return self.outcome.model
+
+    @property
+    def outcome(self) -> Outcome:
+        """With the rewrites that the new types called for."""
+        return self._current.protected
 
     @property
     def report(self) -> PrecisionReport:
@@ -95,7 +102,8 @@ class PrecisionSearch:
         record_precision(model, self._precision)
         if self._is_pinned:
             shorten_pins(model)
-        self._current = _Conversion(plan, model, origins, self._planner.promoted)
+        protected = _protected(replace(self._context, model=model))
+        self._current = _Conversion(plan, origins, self._planner.promoted, protected)
 
     def convert_within_budget(self, verifier: Verifier) -> Verdict:
         """If no engine is right, the result is the smallest plan that passed in simulation."""
@@ -278,6 +286,12 @@ class PrecisionSearch:
         notes = (f"{ALWAYS_TF32_REASON}, such as {name!r}. Verify it on a GPU." for name in named)
         verification = replace(verification, notes=(*verification.notes, *notes))
         return replace(verdict, verification=verification)
+
+
+def _protected(context: Context) -> Outcome:
+    """Whether TensorRT fuses some nodes wrongly depends on their types."""
+    rules = [rule for rule in select_rules(context.settings) if rule.name in _AFTER_CONVERSION]
+    return run_rules(context, rules, is_final=False)
 
 
 def _error(verdict: Verdict, level: Level, verifier: Verifier) -> float:

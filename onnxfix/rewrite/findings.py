@@ -10,7 +10,7 @@ from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph import location_of, walk
 from onnxfix.graph.walks import remembering
 from onnxfix.results import Finding
-from onnxfix.rewrite.rule import Context, Rule
+from onnxfix.rewrite.rule import Context, Rule, due_violations
 from onnxfix.targets import Target
 from onnxfix.targets.limit import violations
 
@@ -48,7 +48,7 @@ def with_unsupported(unfixed: Sequence[Unfixed], context: Context) -> list[Findi
         return findings
     explained = {node for node, found, _ in unfixed if found.severity == "error"}
     for node in walk(context.model.graph):
-        broken = [] if node in explained else violations(node, context.target, finished=True)
+        broken = [] if node in explained else due_violations(node, context, finished=True)
         for limit in broken[:1]:
             message = f"{context.target} {limit.reason}"
             found = FindingKind.UNSUPPORTED.finding(message, **location_of(node))

@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from onnxfix.errors import Declined
 from onnxfix.graph import Builder, Expr, label, operator
+from onnxfix.graph.io.stamp import recorded_precision
 from onnxfix.settings import Options, Settings, Shapes
 from onnxfix.targets import Target
-from onnxfix.targets.limit import MISSING_OPERATOR, all_limits, violations
+from onnxfix.targets.limit import MISSING_OPERATOR, Limit, all_limits, violations
 
 Replacement = Expr | Sequence[Expr | None] | Mapping[ir.Value, Expr] | None
 
@@ -47,6 +48,14 @@ class Context:
     def assume(self, fact: str) -> None:
         """Call this in `fix` when the rewrite is exact only if `fact` holds. The result warns."""
         self.assumptions.append(fact)
+
+
+def due_violations(node: ir.Node, context: Context, finished: bool = False) -> list[Limit]:
+    """Without those that a coming conversion to 16 bits may lift."""
+    found = violations(node, context.target, finished)
+    if found and context.settings.precision not in (None, recorded_precision(context.model)):
+        return [limit for limit in found if not limit.fp32_only]
+    return found
 
 
 @dataclass(frozen=True)
@@ -131,7 +140,7 @@ class Lowering(NodeRule):
             cls.operators = frozenset(name for limit in own for name in limit.operators)
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
-        broken = (limit for limit in violations(node, context.target) if limit.name in self.limits)
+        broken = (limit for limit in due_violations(node, context) if limit.name in self.limits)
         return next((f"{context.target} {limit.reason}" for limit in broken), None)
 
 

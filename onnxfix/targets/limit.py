@@ -39,6 +39,8 @@ class Limit:
     """The engine builds, and computes something else."""
     at_end: bool = False
     """Only a finished model is judged by it, because lowering the opset lifts it."""
+    fp32_only: bool = False
+    """With --precision, only the converted model is judged by it."""
     advice: str = "Change the model to avoid it, or write a TensorRT plugin."
 
 

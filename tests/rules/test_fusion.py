@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import onnxfix
+from tests.precision.graphs import normal, with_weights
 from tests.support import (
     assert_same,
     draw,
@@ -67,6 +68,105 @@ def test_the_merged_weights_are_wrong_in_an_engine():
     (expected,) = run(model, feeds)
     assert error(expected, *run_engine(model, feeds)) > 0.03
     assert error(expected, *run_engine(rewrite(model).proto, feeds)) < 0.002
+
+
+BOTTLENECK = """g (float[1,16,H,W] image) => (float[1,16,H,W] y) {
+    stem = Conv(image, w_stem) x = Relu(stem)
+    a = Conv(x, w_a) b = Relu(a) c = Conv<pads=[1,1,1,1]>(b, w_c) d = Relu(c)
+    [main] main = Conv(d, w_main) [shortcut] shortcut = Conv(x, w_shortcut)
+    [add] sum = Add(main, shortcut) z = Relu(sum) y = Conv(z, w_y) }"""
+
+
+def bottleneck(*changes, **shapes):
+    """The first block of ResNet-50."""
+    text = BOTTLENECK
+    for old, new in changes:
+        assert old in text
+        text = text.replace(old, new)
+    shapes = {
+        "w_stem": (64, 16, 1, 1),
+        "w_a": (64, 64, 1, 1),
+        "w_c": (64, 64, 3, 3),
+        "w_main": (256, 64, 1, 1),
+        "w_shortcut": (256, 64, 1, 1),
+        "w_y": (16, 256, 1, 1),
+    } | shapes
+    weights = {
+        name: normal(*shape, scale=np.prod(shape[1:]) ** -0.5, seed=seed)
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+    return with_weights(text, **weights)
+
+
+NORMALISED = ("shortcut = Conv(x, w_shortcut)", "s = Conv(x, w_shortcut) shortcut = Mul(s, gain)")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        bottleneck(),
+        bottleneck(("Add(main, shortcut)", "Sub(shortcut, main)")),
+        bottleneck(NORMALISED, gain=(256, 1, 1)),
+        bottleneck(("Conv(x, w_shortcut)", "Conv(main, w_shortcut)"), w_shortcut=(256, 256, 1, 1)),
+    ],
+)
+def test_a_shortcut_that_races_gets_a_barrier(model):
+    result = rewrite(model, "rtx-1.4")
+    assert "split-fusion" in fired(result) and operators(result.proto).count("ScatterND") == 1
+    makers = {node.output[0]: node.op_type for node in result.proto.graph.node}
+    assert makers["main"] == "Conv" and makers["shortcut"] == "Squeeze"
+    assert_same(run(model, draw(model)), run(result.proto, draw(model)))
+    assert not onnxfix.check(result.proto, target="rtx-1.4").findings
+
+
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [
+        (bottleneck(), "rtx-1.7"),
+        (bottleneck(), "10"),
+        (bottleneck(("Conv(d,", "Conv<pads=[1,1,1,1]>(d,"), w_main=(256, 64, 3, 3)), "rtx-1.4"),
+        (
+            bottleneck(
+                ("Conv(x, w_shortcut)", "Tile(x, four)"),
+                ("y) {", "y) <int64[4] four = {1,4,1,1}> {"),
+            ),
+            "rtx-1.4",
+        ),
+        (
+            bottleneck(
+                ("Conv(x, w_s", "Conv<strides=[2,2]>(x, w_s"),
+                ("pads=", "strides=[2,2],pads="),
+                ("H,W] y", "A,B] y"),
+            ),
+            "rtx-1.4",
+        ),
+        (
+            bottleneck(("[shortcut] shortcut = Conv(x,", "e = Tanh(x) shortcut = Conv(e,")),
+            "rtx-1.4",
+        ),
+    ],
+)
+def test_a_shortcut_that_was_not_seen_to_race_is_left_alone(model, target):
+    assert "split-fusion" not in fired(rewrite(model, target))
+
+
+@pytest.mark.parametrize(("kept", "barriers"), [([], 0), (["main", "shortcut", "add"], 1)])
+def test_a_converted_shortcut_gets_a_barrier_only_if_it_stays_in_fp32(kept, barriers):
+    result = onnxfix.apply(
+        bottleneck(), target="rtx-1.4", precision="fp16", keep_fp32=kept, verify="build"
+    )
+    assert result.ok and operators(result.proto).count("ScatterND") == barriers
+    assert ("split-fusion" in fired(result)) == bool(barriers)
+
+
+@pytest.mark.gpu("rtx-1.4")
+def test_the_shortcut_races_in_an_engine():
+    images = [{"image": normal(1, 16, 80, width)} for width in (80, 104, 112)] * 4
+    racing = onnxfix.verify(bottleneck(), bottleneck(), inputs=images).verification.failure
+    assert racing.level == "run" and "vary from run to run" in racing.detail
+    result = onnxfix.apply(bottleneck(), inputs=images)
+    assert result.verification.level == "run" and "engine-fault" not in fired(result)
+    assert "vary" not in result.verification.steps[-1].detail
 
 
 TWO_LEVELS = """g (float[1,256,H,W] x, float[N,4] near, int64[N] of_near, float[M,4] far,

@@ -8,6 +8,7 @@ from onnxfix.graph import HALVES, attribute, dims, is_constant, producer, scalar
 from onnxfix.graph.traits import BASIC_ARITHMETIC
 from onnxfix.graph.walks import behind, search_back, sources_of
 from onnxfix.targets.limit import BUILDS, Limit
+from onnxfix.targets.limits.shortcuts import RACING_SHORTCUT, racing_shortcut
 from onnxfix.targets.releases import OLD_RTX
 
 _SMALLEST_FUSED_HEAD = 9
@@ -149,6 +150,7 @@ MISFUSED = {
     "attention-of-transposed-input": _transposed_input_of_attention,
     "single-head-residual": _residual_of_single_head,
     "pointwise-convolution-pair": _between_half_convolutions,
+    RACING_SHORTCUT.name: racing_shortcut,
 }
 """For each limit on a fusion, the tensor at which a barrier cures it."""
 
