@@ -37,6 +37,8 @@ class SampledModel:
     kernels: Kernels = "specialised"
     is_scrutinised: bool = False
     """Its outputs are wrong as soon as they are clearly further off than simulated rounding."""
+    is_steady: bool = True
+    """Otherwise its engine is wrong only in some runs."""
 
     @classmethod
     def of(cls, baseline: Baseline, file: ModelFile | None = None) -> "SampledModel":

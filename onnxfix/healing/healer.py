@@ -37,7 +37,12 @@ def with_cures(outcome: Outcome, model: ir.Model, changes: Sequence[Finding]) ->
 
 def is_suspicious(verdict: Verdict, model: ir.Model) -> bool:
     """Whether an FP32 engine that passed is further off than simulated TF32, as when a residual
-    path dilutes a wrong tensor. In FP16, honest engines stray too far from their simulation."""
+    path dilutes a wrong tensor. In FP16, honest engines stray too far from their simulation.
+
+    An unproved engine whose results vary between runs is suspicious too.
+    """
+    if not verdict.is_steady and verdict.verification.status("run") == "inconclusive":
+        return True
     if verdict.verification.level != "run" or not verdict.noise or has_reduced_precision(model):
         return False
     return (verdict.verification.steps[-1].error or 0) > max(EXACT, TELLING_RATIO * verdict.noise)
@@ -57,16 +62,21 @@ class Healer:
         """`verdict` failed at `build` or `run`, or is suspicious. If no cure is verified, the
         outcome comes back with a finding."""
         failure, baseline = verdict.verification.failure, self.verifier.baseline
+        doubt = "is further off than simulated rounding" if verdict.is_steady else "is unsteady"
         announce(
             f"level {failure.level} fails, so looking for a cure: {failure.detail}"
             if failure
-            else "the engine is further off than simulated rounding, so looking inside it"
+            else f"the engine {doubt}, so looking inside it"
         )
         with baseline.runtime.staged(outcome.model) as staged:
             sampled = SampledModel.of(baseline, ModelFile(staged.path, load(staged.path)))
             tf32 = verdict.plan is None or verdict.plan.tf32
             sampled = replace(
-                sampled, tf32=tf32, kernels=verdict.kernels, is_scrutinised=failure is None
+                sampled,
+                tf32=tf32,
+                kernels=verdict.kernels,
+                is_scrutinised=failure is None and not sampled.file.reduced,
+                is_steady=verdict.is_steady,
             )
             progress = self._search(outcome.model, sampled, verdict)
         if progress.cured and (healed := self._verified(outcome, verdict, progress, sampled)):
@@ -115,6 +125,6 @@ class Healer:
         if before.failed is None:
             verdicts = before, healed.verdict
             errors = [verdict.verification.steps[-1].error or 0 for verdict in verdicts]
-            is_better = healed.verdict.verification.level == "run" and errors[1] < errors[0]
-            return healed if is_better else None
+            is_better = before.verification.level != "run" or errors[1] < errors[0]
+            return healed if is_better and healed.verdict.verification.level == "run" else None
         return healed if after.failed is None else None

@@ -19,10 +19,11 @@ from onnxfix.verification.original.baseline import Baseline
 from onnxfix.verification.selections.replay import Unreplayable
 
 ONLY_SPECIALISED = "once its kernels are specialised for the shape, "
-UNSTEADY = "the engine's results vary from run to run, and in one run "
+_VARIES = "the engine's results vary from run to run"
+UNSTEADY = f"{_VARIES}, and in one run "
 _ALIKE = 0.9
-_REPEATS = 4
-_SECONDS_OF_REPEATS = 0.25
+REPEATS = 4
+_SECONDS_OF_REPEATS = 1
 
 
 @dataclass(frozen=True)
@@ -85,13 +86,16 @@ class EngineRun:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
         worst = self._worst(results)
         trial.kernels, trial.noise, trial.shares["run"] = worst.kernels, worst.noise, worst.share
+        trial.is_steady = self._judgement.is_steady
+        if worst.step.status == "passed" and not trial.is_steady:
+            return replace(worst.step, detail=f"{worst.step.detail}; {_VARIES}"), worst.differing
         return worst.step, worst.differing
 
     def _stray(self, feeds: Tensors, first: Tensors) -> Tensors | None:
         """The repeat that is furthest from the `first` run, if any is beyond the tolerance."""
         trial, deadline = self._trial, time.monotonic() + _SECONDS_OF_REPEATS
         found, largest = None, 0.0
-        for _ in takewhile(lambda _: time.monotonic() < deadline, range(_REPEATS)):
+        for _ in takewhile(lambda _: time.monotonic() < deadline, range(REPEATS)):
             again = trial.as_original(self._tensorrt.run(feeds, trial.kernels))
             gaps = (gap for gap in differences([first], [again]) if gap.exceeds(self._tolerance))
             if (error := max((gap.error for gap in gaps), default=0)) > largest:

@@ -65,7 +65,8 @@ class Trial:
     """What rounding alone gives, if the last engine matched only within that."""
     kernels: Kernels = "specialised"
     """Those on which the last engine did worst."""
-
+    is_steady: bool = True
+    """The last engine gave the same results in every run of one input."""
     is_replayed: bool = False
     """In reduced precision it selects other elements than the original does."""
 

@@ -49,6 +49,8 @@ class Verdict:
     """What rounding alone gives, if the engine matched only within that."""
     kernels: Kernels = "specialised"
     """Those on which the engine did worst."""
+    is_steady: bool = True
+    """The engine gave the same results in every run of one input."""
 
 
 class Verifier:
@@ -149,6 +151,7 @@ class Verifier:
             dict(trial.shares),
             trial.noise,
             trial.kernels,
+            trial.is_steady,
         )
 
     def budget_used(self, model: ir.Model) -> Callable[[Tensors, Tensors, Tensors], float]:

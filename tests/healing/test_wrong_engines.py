@@ -1,5 +1,6 @@
 """`apply` on engines with planted faults. `test_real_faults.py` has TensorRT's own."""
 
+import collections
 import itertools
 import json
 
@@ -293,3 +294,58 @@ def test_an_engine_that_is_wrong_in_every_other_run_is_not_verified(plant, path,
     monkeypatch.setattr(FaultyTensorRT, "run", racing)
     failure = onnxfix.verify(path, path, inputs=draw(onnx.load(path))).verification.failure
     assert failure.level == "run" and "vary from run to run" in failure.detail
+
+
+def in_every_third_run(monkeypatch):
+    """The planted fault then strikes each input only so often."""
+    counts, run_once = collections.Counter(), FaultyTensorRT.run
+
+    def racing(engine, feeds, kernels="specialised"):
+        counts[key := b"".join(array.tobytes() for array in feeds.values())] += 1
+        engine.only = "neither" if counts[key] % 3 else None
+        return run_once(engine, feeds, kernels)
+
+    monkeypatch.setattr(FaultyTensorRT, "run", racing)
+
+
+def test_a_fault_that_strikes_only_some_runs_is_cured(plant, path, monkeypatch):
+    plant(fusion_of(3))
+    in_every_third_run(monkeypatch)
+    result = onnxfix.apply(path, inputs=draw(onnx.load(path)))
+    (cure,) = (change for change in result.changes if change.rule == "engine-fault")
+    assert result.verification.level == "run" and "barrier:c3" in cure.message
+
+
+def test_diagnose_finds_it_too(plant, path, monkeypatch):
+    plant(fusion_of(3))
+    in_every_third_run(monkeypatch)
+    result = onnxfix.diagnose(path)
+    assert (result.first_divergence.cause, result.first_divergence.node) == ("fusion", "conv3")
+    assert any("vary from run to run" in note for note in result.diagnosis.notes)
+
+
+def test_an_engine_that_varies_within_its_allowance_says_so(plant, path, monkeypatch):
+    def with_tf32(model):
+        round_to_tf32(rounded := from_proto(model))
+        return to_proto(rounded)
+
+    plant(with_tf32)
+    in_every_third_run(monkeypatch)
+    verification = onnxfix.verify(path, path).verification
+    assert verification.level == "run" and "vary from run to run" in verification.steps[-1].detail
+
+
+def test_a_race_before_a_selection_is_cured(plant, monkeypatch):
+    model = parse("""g (float[200] x) => (float[100] y) <int64[1] k = {100}> {
+        [exp] e = Exp(x) [wave] t = Sin(e) [best] top, at = TopK(t, k)
+        [pick] y = Gather(x, at) }""")
+
+    def damage(built):
+        is_fused = any(node.op_type == "Exp" and "e" in node.output for node in built.graph.node)
+        return with_operator(built, "wave", "Cos") if is_fused and has(built, "wave") else built
+
+    plant(damage)
+    in_every_third_run(monkeypatch)
+    result = onnxfix.apply(model, inputs=draw(model))
+    (cure,) = (change for change in result.changes if change.rule == "engine-fault")
+    assert result.verification.level == "run" and "barrier:e" in cure.message

@@ -22,7 +22,8 @@ from onnxfix.runtime.simulation.rounding import (
     simulate,
 )
 from onnxfix.settings import Settings
-from onnxfix.verification.compare import NOISE_FACTOR, Difference, difference, worst
+from onnxfix.verification.compare import NOISE_FACTOR, Difference, difference, differences, worst
+from onnxfix.verification.engine_run import REPEATS
 from onnxfix.verification.grading import GROSS_ERROR
 from onnxfix.verification.selections.rows import bulk
 
@@ -31,6 +32,7 @@ TELLING_RATIO = 1.5
 _CLEAR_FALL = 3
 _AS_PREDICTED = 1.1
 _ENOUGH_NUMBERS = 100
+_RUNS_IF_UNSTEADY = 12
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ def measure(
         model = _changed(sampled, probes, barrier, exact)
         # With probes a fault is being traced, and some tensor is sure to differ.
         sampled.build(model, meanwhile=lambda: (exact(), probes and rounded()))
-    expected, actual = exact(), sampled.on_gpu()
+    expected = exact()
+    actual = _worst_runs(sampled, expected)
     measured = {}
     for name in (name for name in {**actual[0], **expected[0]} if name in expected[0]):
         want, got = [s[name] for s in expected], [s.get(name) for s in actual]
@@ -80,10 +83,31 @@ def measure(
     return measured
 
 
+def varies(sampled: SampledModel) -> bool:
+    """Whether runs of the last engine differ from each other by more than the tolerance."""
+    first = sampled.on_gpu()
+    gaps = (gap for _ in range(REPEATS) for gap in differences(first, sampled.on_gpu()))
+    return any(gap.exceeds(sampled.tolerance) for gap in gaps)
+
+
 def has_gone(before: Measurement, now: Measurement) -> bool:
     """An error that merely dips under the tolerance has not gone."""
     floor = max(before.gap.error / _CLEAR_FALL, _AS_PREDICTED * now.noise)
     return not now.wrong and (before.is_reordered or now.gap.error < floor)
+
+
+def _worst_runs(sampled: SampledModel, expected: list[Tensors]) -> list[Tensors]:
+    """For each sample, the run whose tensors are furthest off. A selection may be far off in all
+    of them, so the errors are summed."""
+
+    def distance(want: Tensors, got: Tensors) -> float:
+        return sum(min(difference(name, want[name], got.get(name)).error, 1) for name in want)
+
+    kept = sampled.on_gpu()
+    for _ in range(0 if sampled.is_steady else _RUNS_IF_UNSTEADY - 1):
+        runs = zip(expected, kept, sampled.on_gpu(), strict=True)
+        kept = [max(old, new, key=partial(distance, want)) for want, old, new in runs]
+    return kept
 
 
 def _changed(

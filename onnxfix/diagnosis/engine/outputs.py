@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from onnxfix.diagnosis.conclusion import Conclusion, Culprit, Cure, Part, divergence
-from onnxfix.diagnosis.engine.measurements import Measurement, measure
+from onnxfix.diagnosis.engine.measurements import Measurement, measure, varies
 from onnxfix.diagnosis.engine.tracing import Tracer
 from onnxfix.diagnosis.figures import images, points
 from onnxfix.diagnosis.precision.simulation import simulate_precision
@@ -13,6 +13,8 @@ from onnxfix.diagnosis.survey import peaks, survey
 from onnxfix.results.figures import Figures
 from onnxfix.runtime.tensorrt.client import SPECIALISATION_ADVICE
 from onnxfix.verification.compare import worst
+
+_VARIES = "The engine's results vary from run to run, so the worst of several runs was examined."
 
 
 def diagnose_engine(sampled: SampledModel) -> Conclusion:
@@ -59,6 +61,9 @@ def _first_wrong(
     """The set of kernels that is wrong, or else the last, with its outputs."""
     for number, one in enumerate(sampled.for_each_set_of_kernels()):
         outputs = measure(one, is_built=number > 0)
+        if varies(one):
+            notes += [_VARIES] * (_VARIES not in notes)
+            outputs = measure(one := replace(one, is_steady=False), is_built=True)
         if any(tensor.wrong for tensor in outputs.values()):
             notes += [SPECIALISATION_ADVICE] * (number > 0)
             break
