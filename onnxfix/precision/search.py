@@ -255,8 +255,8 @@ class PrecisionSearch:
         budget, in_engine = verifier.budget.general, verdict.failed == "run"
         self._simulated = _error(verdict, "reference", verifier)
         if in_engine:
-            floor = None
-            if error < math.inf and self._has_wide_products():
+            floor, narrow = None, self._current.plan.narrow
+            if error < math.inf and remedies.wide_products(self._planner.nodes, narrow):
                 floor = self._in_trials(verifier, lambda t: remedies.tf32_floor(t, error, budget))
             # Unless TF32 accounts for a gross error, healing looks for the node at fault.
             if floor or is_plainly_wrong(error, self._simulated, budget):
@@ -271,9 +271,6 @@ class PrecisionSearch:
                 failure.detail, remedies.maker_of_output(self._source.model, failure.detail)
             )
         )
-
-    def _has_wide_products(self) -> bool:
-        return bool(remedies.wide_products(self._planner.nodes, self._current.plan.narrow))
 
     def _with_tf32_note(self, verdict: Verdict, verifier: Verifier) -> Verdict:
         """If TF32 must be off, the target may not obey, and no engine has shown that it does."""

@@ -64,6 +64,7 @@ class EngineRun:
         """
         announce(f"running the engine on {self._gpu}")
         trial, step = self._trial, partial(Step, level="run")
+        trial.is_steady = True
         results: list[tuple[Kernels, dict[int, Tensors]]] = []
         cases = [*self._baseline.samples, *(corner.feeds for corner in self._corners.values())]
         for trial.kernels in self._tensorrt.kernel_sets(self._plan):
@@ -73,7 +74,7 @@ class EngineRun:
                 for number, feeds in enumerate(cases):
                     first = trial.as_original(self._tensorrt.run(feeds, trial.kernels))
                     if (stray := self._stray(feeds, first)) is not None:
-                        strays[number], self._judgement.is_steady = stray, False
+                        strays[number], trial.is_steady = stray, False
                     own[number] = first
             except EngineFailure as failure:
                 trial.failure = None if (corner := self._corners.get(len(own))) else failure
@@ -86,13 +87,14 @@ class EngineRun:
             return step(status="inconclusive", detail="the model's outputs are random"), set()
         worst = self._worst(results)
         trial.kernels, trial.noise, trial.shares["run"] = worst.kernels, worst.noise, worst.share
-        trial.is_steady = self._judgement.is_steady
         if worst.step.status == "passed" and not trial.is_steady:
             return replace(worst.step, detail=f"{worst.step.detail}; {_VARIES}"), worst.differing
         return worst.step, worst.differing
 
     def _stray(self, feeds: Tensors, first: Tensors) -> Tensors | None:
         """The repeat that is furthest from the `first` run, if any is beyond the tolerance."""
+        if self._baseline.is_random:
+            return None
         trial, deadline = self._trial, time.monotonic() + _SECONDS_OF_REPEATS
         found, largest = None, 0.0
         for _ in takewhile(lambda _: time.monotonic() < deadline, range(REPEATS)):
@@ -106,7 +108,7 @@ class EngineRun:
         earlier: list[_Judged] = []
         for kernels, outputs in results:
             step, differing = self._compare(kernels, outputs)
-            if step.status != "passed" and not self._judgement.is_steady:
+            if step.status != "passed" and not self._trial.is_steady:
                 step = replace(step, detail=UNSTEADY + step.detail)
             elif step.status == "failed" and earlier and earlier[0].step.status == "passed":
                 step = replace(step, detail=ONLY_SPECIALISED + step.detail)

@@ -37,8 +37,6 @@ class Judgement:
     tolerance: Tolerance
     is_reduced: bool
     allows_for_tf32: bool = False
-    is_steady: bool = True
-    """The candidate gave the same results in every run of one input."""
 
     def of(
         self,
@@ -103,8 +101,11 @@ class Judgement:
         return [n for n in first if not any(s[n].size for s in (first, *others) if n in s)]
 
     def _follows_a_decision(self, output: str) -> bool:
+        return bool(self._decisions_before(output))
+
+    def _decisions_before(self, output: str) -> list[Decision]:
         names = {output, container_of(output)}
-        return any(not names.isdisjoint(decision.outputs) for decision in self._decisions)
+        return [decision for decision in self._decisions if not names.isdisjoint(decision.outputs)]
 
     def _counts(self, gap: Difference) -> bool:
         """On a variation, one rounded index may be all of a small output."""
@@ -173,7 +174,7 @@ class Judgement:
         proved = [
             shapes_of(feeds)
             for number, feeds in enumerate(self.baseline.samples)
-            if self.is_steady and number not in untied
+            if self.trial.is_steady and number not in untied
             if not uninformative_outputs([self._selected(replay, number)])
         ]
         for number, own in untied.items():
@@ -201,8 +202,7 @@ class Judgement:
         excess = (gap for gap in gaps if gap.exceeds(self.tolerance))
         largest = worst(gap for gap in excess if self._follows_a_decision(gap.output))
         detail = f"{largest}, {MAY_BE_BORDERLINE}; {reason}"
-        names = {largest.output, container_of(largest.output)}
-        node = label(next(d.node for d in self._decisions if not names.isdisjoint(d.outputs)))
+        node = label(self._decisions_before(largest.output)[0].node)
         return Step(level=self.level, status="inconclusive", detail=detail, node=node)
 
     def _untied(self, gaps: list[Difference], replayed: Tensors, actual: Tensors) -> Step:

@@ -8,7 +8,7 @@ from onnxfix.graph import HALVES, attribute, dims, is_constant, producer, scalar
 from onnxfix.graph.traits import BASIC_ARITHMETIC
 from onnxfix.graph.walks import behind, search_back, sources_of
 from onnxfix.targets.limit import BUILDS, Limit
-from onnxfix.targets.limits.shortcuts import RACING_SHORTCUT, racing_shortcut
+from onnxfix.targets.limits.shortcuts import RACING_SHORTCUT, is_pointwise, racing_shortcut
 from onnxfix.targets.releases import OLD_RTX
 
 _SMALLEST_FUSED_HEAD = 9
@@ -135,9 +135,8 @@ def between_pointwise_convolutions(node: ir.Node) -> ir.Value | None:
 
 def _is_wide_and_pointwise(node: ir.Node) -> bool:
     shape = [size or 0 for size in dims(node.inputs[1]) or ()]
-    steps = {*shape[2:], *attribute(node, "strides", ()), attribute(node, "group", 1)}
     is_wide = min(shape[:2], default=0) >= _FEWEST_MERGED_CHANNELS
-    return is_wide and steps == {1} and is_constant(node.inputs[1])
+    return is_wide and is_pointwise(node) and is_constant(node.inputs[1])
 
 
 def _between_half_convolutions(node: ir.Node) -> ir.Value | None:

@@ -28,13 +28,18 @@ def racing_shortcut(node: ir.Node) -> ir.Value | None:
     return None
 
 
+def is_pointwise(conv: ir.Node) -> bool:
+    """Its kernel, its strides and its number of groups are all 1."""
+    kernel = (dims(conv.inputs[1]) or ())[2:]
+    steps = {*kernel, *attribute(conv, "strides", ()), attribute(conv, "group", 1)}
+    return bool(kernel) and steps == {1}
+
+
 def _pointwise_source(value: ir.Value | None) -> ir.Node | None:
     conv = producer(end_of(value, _before_fused_step), "Conv")
     if conv is None or conv.outputs[0].dtype != ir.DataType.FLOAT:
         return None
-    kernel = (dims(conv.inputs[1]) or ())[2:]
-    steps = {*kernel, *attribute(conv, "strides", ()), attribute(conv, "group", 1)}
-    return conv if kernel and steps == {1} else None
+    return conv if is_pointwise(conv) else None
 
 
 def _before_fused_step(value: ir.Value) -> ir.Value | None:
