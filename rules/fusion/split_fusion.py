@@ -19,9 +19,8 @@ class SplitFusion(Lowering):
     graph attention. 11 and RTX misread a transposed input of 16-bit attention. RTX 1.4 crashes on
     a batch of one-head attention that is added straight to a residual. It also merges two 1 x 1
     convolutions of 256 channels or more in FP16, as at the end of EfficientNet, which takes up to
-    a minute and spoils their weights. In FP32 it reads the shortcut of ResNet-50's first block
-    before that is written, so that results change from run to run. The barrier is that of
-    --barrier, at the same cost.
+    a minute and spoils their weights. In FP32, the sum of two 1 x 1 convolutions in ResNet-50's
+    first block changes from run to run. The barrier is that of --barrier, at the same cost.
     """
 
     name = "split-fusion"

@@ -106,6 +106,7 @@ NORMALISED = ("shortcut = Conv(x, w_shortcut)", "s = Conv(x, w_shortcut) shortcu
     [
         bottleneck(),
         bottleneck(("Add(main, shortcut)", "Sub(shortcut, main)")),
+        bottleneck(("Add(main", "Sum(main")),
         bottleneck(NORMALISED, gain=(256, 1, 1)),
         bottleneck(("Conv(x, w_shortcut)", "Conv(main, w_shortcut)"), w_shortcut=(256, 256, 1, 1)),
     ],

@@ -1,4 +1,4 @@
-"""The shortcut of a residual block, where TensorRT reads it before it is written."""
+"""The shortcut of a residual block, whose kernel races with that of the main path."""
 
 import onnx_ir as ir
 
@@ -19,6 +19,8 @@ def racing_shortcut(node: ir.Node) -> ir.Value | None:
 
     Both are 1 x 1 and in FP32, and the second reads the first's result or something before it.
     """
+    if len(node.inputs) != 2:
+        return None
     for shortcut, other in (node.inputs[::-1], node.inputs):
         late, early = _pointwise_source(shortcut), _pointwise_source(other)
         if late is None or early is None or late is early or not _leads_only_to(late, node):
@@ -72,7 +74,7 @@ def _is_known_by(wanted: ir.Value | None, later: ir.Value | None) -> bool:
 
 RACING_SHORTCUT = Limit(
     name="racing-shortcut",
-    operators=("Add", "Sub"),
+    operators=("Add", "Sub", "Sum"),
     releases=OLD_RTX,
     reason="adds two 1 x 1 convolutions in FP32 before the first has finished, in some runs",
     source="repeated runs of its engines on an H200",
