@@ -106,7 +106,10 @@ class PrecisionSearch:
         self._current = _Conversion(plan, origins, self._planner.promoted, protected)
 
     def convert_within_budget(self, verifier: Verifier) -> Verdict:
-        """If no engine is right, the result is the smallest plan that passed in simulation."""
+        """If no engine is right, the result is the smallest plan that passed in simulation.
+
+        If only a later plan's engine varies from run to run, that plan is left to healing.
+        """
         self.apply_plan()
         verdict = self._simulate_and_verify(verifier)
         first_miss: tuple[Callable[[], None], Verdict] | None = None
@@ -122,6 +125,9 @@ class PrecisionSearch:
                 break
             verdict = self._simulate_and_verify(verifier)
         if verdict.failed is not None and first_miss is not None:
+            if first_miss[1].is_steady and not verdict.is_steady:
+                self.shortfall = None
+                return self._with_tf32_note(verdict, verifier)
             restore, verdict = first_miss
             restore()
         self.shortfall = self._explain(verdict, verifier)

@@ -1,5 +1,6 @@
 """Engine faults that a test can choose, so that the searches are tested with no GPU too."""
 
+from collections import Counter
 from dataclasses import replace
 
 from onnxfix.graph.proto.serialize import to_proto
@@ -34,3 +35,15 @@ class FaultyTensorRT(TensorRT):
 
 def has(model, *names):
     return set(names) <= {node.name for node in model.graph.node}
+
+
+def in_every_third_run(monkeypatch):
+    """The planted fault then strikes each input only so often."""
+    counts, run_once = Counter(), FaultyTensorRT.run
+
+    def racing(engine, feeds, kernels="specialised"):
+        counts[key := b"".join(array.tobytes() for array in feeds.values())] += 1
+        engine.only = "neither" if counts[key] % 3 else None
+        return run_once(engine, feeds, kernels)
+
+    monkeypatch.setattr(FaultyTensorRT, "run", racing)

@@ -1,6 +1,5 @@
 """`apply` on engines with planted faults. `test_real_faults.py` has TensorRT's own."""
 
-import collections
 import itertools
 import json
 
@@ -13,7 +12,7 @@ from onnxfix.graph.proto.serialize import to_proto
 from onnxfix.progress import listening
 from onnxfix.runtime.tensorrt import client
 from onnxfix.verification.original.noise import round_to_tf32
-from tests.diagnosis.faulty import FaultyTensorRT, has
+from tests.diagnosis.faulty import FaultyTensorRT, has, in_every_third_run
 from tests.diagnosis.networks import network, rival_convolutions, with_operator
 from tests.support import assert_same, draw, operators, parse, run
 from tests.verification.detectors import detector, pictures
@@ -294,18 +293,6 @@ def test_an_engine_that_is_wrong_in_every_other_run_is_not_verified(plant, path,
     monkeypatch.setattr(FaultyTensorRT, "run", racing)
     failure = onnxfix.verify(path, path, inputs=draw(onnx.load(path))).verification.failure
     assert failure.level == "run" and "vary from run to run" in failure.detail
-
-
-def in_every_third_run(monkeypatch):
-    """The planted fault then strikes each input only so often."""
-    counts, run_once = collections.Counter(), FaultyTensorRT.run
-
-    def racing(engine, feeds, kernels="specialised"):
-        counts[key := b"".join(array.tobytes() for array in feeds.values())] += 1
-        engine.only = "neither" if counts[key] % 3 else None
-        return run_once(engine, feeds, kernels)
-
-    monkeypatch.setattr(FaultyTensorRT, "run", racing)
 
 
 def test_a_fault_that_strikes_only_some_runs_is_cured(plant, path, monkeypatch):

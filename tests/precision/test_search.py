@@ -12,7 +12,7 @@ from onnxfix.report.html import render_html
 from onnxfix.report.precision import precision_rows
 from onnxfix.runtime.simulation.rounding import simulate
 from onnxfix.runtime.tensorrt import client
-from tests.diagnosis.faulty import FaultyTensorRT
+from tests.diagnosis.faulty import FaultyTensorRT, in_every_third_run
 from tests.precision.graphs import normal, with_weights
 from tests.precision.test_conversion import sensitive_model, wide_nodes
 from tests.test_cases import FOLDER, case
@@ -135,6 +135,25 @@ def test_an_engine_that_is_plainly_wrong_is_left_to_healing(monkeypatch):
     result, has_tried = on_engine(monkeypatch, off_by(2))
     assert not has_tried and not promoted(result)
     assert "mixed-precision" not in {finding.rule for finding in result.findings}
+
+
+def test_a_race_that_a_tighter_plan_brings_is_healed(monkeypatch):
+    def damage(model):
+        """The first plan is a little off. In FP32, the Sub races if it reads the sum directly."""
+        makers = {node.output[0]: node.name for node in off_by(1.13)(model).graph.node}
+        monkeypatch.setattr(FaultyTensorRT, "run", steady if "right" in makers else racing)
+        for node in model.graph.node:
+            if "right" not in makers and node.op_type == "Sub" and makers.get("c") == "shifted":
+                node.op_type = "Div"
+        return model
+
+    steady = FaultyTensorRT.run
+    in_every_third_run(monkeypatch)
+    racing = FaultyTensorRT.run
+    result, _ = on_engine(monkeypatch, damage)
+    assert result.verification.level == "run" and "shifted" in promoted(result)
+    (cure,) = (change for change in result.changes if change.rule == "engine-fault")
+    assert "barrier:c" in cure.message
 
 
 def test_a_convolution_that_keeps_tf32_is_named_and_the_result_may_be_kept(monkeypatch, tmp_path):
