@@ -77,11 +77,10 @@ def way_out(outcome: Outcome, verdict: Verdict, verifier: Verifier) -> tuple[Ver
     if is_better := _is_better(theirs, failure):
         note = f"The original's engine is better{f': {theirs.detail}' if engine.failure else ''}."
     else:
-        how = f"It fails at level {theirs.level}"
+        how = f"It fails at level {theirs.level}: {theirs.detail.rstrip('.')}"
         if engine.failure is None:
             how = f"Its error is {theirs.error:.2g}"
-        note = f"Only the engine disagrees, and the original's is no better. {how}: "
-        note += f"{theirs.detail.rstrip('.')}."
+        note = f"Only the engine disagrees, and the original's is no better. {how}."
         note += " --keep-unverified writes the result." * (not verifier.settings.keep_unverified)
     verification = replace(verdict.verification, notes=(*verdict.verification.notes, note))
     return replace(verdict, verification=verification), not is_better

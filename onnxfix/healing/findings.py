@@ -51,6 +51,13 @@ def uncured(progress: Progress, failure: Step, model: ir.Model, verifier: Verifi
     return KIND.finding(message, advice=advice, blocks_build=blocks, **location_of(node))
 
 
+def is_only_rounding(progress: Progress, findings: list[Finding]) -> bool:
+    """The search found no fault, and a finding already says why no plan is within the budget."""
+    if progress.fault is not None or progress.is_out_of_time:
+        return False
+    return any(finding.rule == FindingKind.MIXED_PRECISION.value for finding in findings)
+
+
 def hidden_fault(progress: Progress) -> list[Finding]:
     """A warning, if a tensor is plainly wrong in an engine whose outputs passed."""
     fault = progress.fault

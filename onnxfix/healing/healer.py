@@ -11,7 +11,7 @@ from onnxfix.diagnosis.pieces import computed
 from onnxfix.diagnosis.sampled_model import SampledModel
 from onnxfix.graph.io.load import load
 from onnxfix.healing.cures import Cure, cured
-from onnxfix.healing.findings import KIND, cures_made, hidden_fault, uncured
+from onnxfix.healing.findings import KIND, cures_made, hidden_fault, is_only_rounding, uncured
 from onnxfix.healing.search import CureSearch, Progress
 from onnxfix.progress import announce, narrating
 from onnxfix.results import Finding
@@ -84,10 +84,10 @@ class Healer:
         if progress.cured and progress.fault is None:
             progress.fault, last = progress.cured[0]
             progress.tried = [last]
-        if failure is not None:
-            outcome.findings.append(uncured(progress, failure, outcome.model, self.verifier))
-        else:
+        if failure is None:
             outcome.findings += hidden_fault(progress)
+        elif not is_only_rounding(progress, outcome.findings):
+            outcome.findings.append(uncured(progress, failure, outcome.model, self.verifier))
         return Healed(outcome, verdict)
 
     def _cured(self, model: ir.Model, cures: Sequence[Cure]) -> ir.Model:

@@ -174,7 +174,8 @@ def test_a_convolution_that_keeps_tf32_is_named_and_the_result_may_be_kept(monke
         client, "TensorRT", lambda w, s, prefer_rtx: FaultyTensorRT(w, s, with_tf32)
     )
     result = onnxfix.apply(model, tmp_path / "fp16.onnx", precision="fp16", keep_unverified=True)
-    (finding,) = (found for found in result.findings if found.rule == "mixed-precision")
-    assert finding.node == "first" and "TF32" in finding.message
+    (finding,) = result.findings
+    assert (finding.rule, finding.node) == ("mixed-precision", "first")
+    assert "TF32" in finding.message
     assert result.exit_code == 1 and (tmp_path / "fp16.onnx").exists()
     assert any("no better. Its error is" in note for note in result.verification.notes)
