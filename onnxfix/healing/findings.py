@@ -47,8 +47,8 @@ def uncured(progress: Progress, failure: Step, model: ir.Model, verifier: Verifi
             advice = "Check on real --inputs whether the error matters."
     if failure.detail.startswith(ONLY_SPECIALISED):
         advice = f"{advice} {SPECIALISATION_ADVICE}"
-    blocks = failure.level == "build"
-    return KIND.finding(message, advice=advice, blocks_build=blocks, **location_of(node))
+    where = location_of(None if node is None else _as_given(node, verifier.original.model))
+    return KIND.finding(message, advice=advice, blocks_build=failure.level == "build", **where)
 
 
 def is_only_rounding(progress: Progress, findings: list[Finding]) -> bool:
@@ -87,6 +87,12 @@ def _tried(progress: Progress) -> str:
         return "The search for a cure ran out of time: --heal-timeout allows more."
     tried = "; ".join(map(listed, progress.tried))
     return f"No cure was found among: {tried}." if tried else "No general cure suits it."
+
+
+def _as_given(node: ir.Node, original: ir.Model) -> ir.Node:
+    """The name that `name-nodes` gave a node is in no file, if the result is not written."""
+    unnamed = (n for n in walk(original.graph) if not n.name and n.op_type == node.op_type)
+    return next((n for n in unnamed if label(n) == node.outputs[0].name), node)
 
 
 def _named_by(failure: Step, model: ir.Model, original: ir.Model) -> ir.Node | None:

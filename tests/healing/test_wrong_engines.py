@@ -233,6 +233,17 @@ def test_an_incurable_node_is_named_and_kept_only_on_request(plant, cli, path, t
     assert "Verified to level run" not in kept.stdout and not kept.stderr
 
 
+def test_an_incurable_node_with_no_name_is_called_after_its_result(plant):
+    def damage(model):
+        for node in model.graph.node:
+            node.op_type = "Cos" if node.op_type == "Sin" else node.op_type
+        return model
+
+    plant(damage)
+    result = onnxfix.apply(parse("g (float[8] x) => (float[8] y) { wave = Sin(x) y = Neg(wave) }"))
+    assert [(found.rule, found.node) for found in result.findings] == [("engine-fault", "wave")]
+
+
 def test_a_result_that_is_worse_than_the_original_is_never_kept(plant, path, tmp_path):
     plant(lambda model: incurable(model) if "Cast" in operators(model) else model)
     options = {"precision": "fp16", "keep_unverified": True, "ignore": ["engine-fault"]}
