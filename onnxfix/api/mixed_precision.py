@@ -9,7 +9,7 @@ from onnxfix.errors import InputError
 from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph import all_values
 from onnxfix.graph.io.stamp import recorded_precision
-from onnxfix.graph.labels import location_of
+from onnxfix.graph.labels import location_in
 from onnxfix.precision.hazards import hazards
 from onnxfix.precision.search import PrecisionSearch
 from onnxfix.precision.source import DTYPES, can_be_widened
@@ -69,7 +69,7 @@ def convert_and_verify(
             FindingKind.MIXED_PRECISION.finding(
                 f"{message}: {shortfall.cause}",
                 advice=shortfall.advice,
-                **location_of(shortfall.node),
+                **location_in(verifier.original.model, shortfall.node),
             )
         )
     return converted, verdict, report

@@ -38,6 +38,14 @@ def location_of(node: ir.Node | None) -> dict[str, Any]:
     return {"node": label(node), "operator": operator(node), "origin": origin(node)}
 
 
+def location_in(original: ir.Model, node: ir.Node | None) -> dict[str, Any]:
+    """For a result that is not written, since the names that `name-nodes` gave are in no file."""
+    if node is None:
+        return location_of(None)
+    unnamed = (n for n in original.graph.all_nodes() if not n.name and n.op_type == node.op_type)
+    return location_of(next((n for n in unnamed if label(n) == node.outputs[0].name), node))
+
+
 def _module_path(node: ir.Node) -> str | None:
     try:
         return str(ast.literal_eval(node.metadata_props["pkg.torch.onnx.name_scopes"])[-2])

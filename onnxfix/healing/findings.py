@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from onnxfix.finding_kinds import FindingKind
 from onnxfix.graph import label, location_of, walk
+from onnxfix.graph.labels import location_in
 from onnxfix.healing.options import listed
 from onnxfix.healing.search import Progress
 from onnxfix.results import Finding, Step
@@ -47,13 +48,14 @@ def uncured(progress: Progress, failure: Step, model: ir.Model, verifier: Verifi
             advice = "Check on real --inputs whether the error matters."
     if failure.detail.startswith(ONLY_SPECIALISED):
         advice = f"{advice} {SPECIALISATION_ADVICE}"
-    where = location_of(None if node is None else _as_given(node, verifier.original.model))
+    where = location_in(verifier.original.model, node)
     return KIND.finding(message, advice=advice, blocks_build=failure.level == "build", **where)
 
 
-def is_only_rounding(progress: Progress, findings: list[Finding]) -> bool:
-    """The search found no fault, and a finding already says why no plan is within the budget."""
-    if progress.fault is not None or progress.is_out_of_time:
+def is_only_rounding(progress: Progress, failure: Step, findings: list[Finding]) -> bool:
+    """Nothing points to a fault, and a finding already says why no plan is within the budget."""
+    depends_on_the_run = failure.detail.startswith((UNSTEADY, ONLY_SPECIALISED))
+    if progress.fault is not None or progress.is_out_of_time or depends_on_the_run:
         return False
     return any(finding.rule == FindingKind.MIXED_PRECISION.value for finding in findings)
 
@@ -87,12 +89,6 @@ def _tried(progress: Progress) -> str:
         return "The search for a cure ran out of time: --heal-timeout allows more."
     tried = "; ".join(map(listed, progress.tried))
     return f"No cure was found among: {tried}." if tried else "No general cure suits it."
-
-
-def _as_given(node: ir.Node, original: ir.Model) -> ir.Node:
-    """The name that `name-nodes` gave a node is in no file, if the result is not written."""
-    unnamed = (n for n in walk(original.graph) if not n.name and n.op_type == node.op_type)
-    return next((n for n in unnamed if label(n) == node.outputs[0].name), node)
 
 
 def _named_by(failure: Step, model: ir.Model, original: ir.Model) -> ir.Node | None:

@@ -86,7 +86,7 @@ class Healer:
             progress.tried = [last]
         if failure is None:
             outcome.findings += hidden_fault(progress)
-        elif not is_only_rounding(progress, outcome.findings):
+        elif not is_only_rounding(progress, failure, outcome.findings):
             outcome.findings.append(uncured(progress, failure, outcome.model, self.verifier))
         return Healed(outcome, verdict)
 

@@ -15,6 +15,7 @@ from onnxfix.runtime.tensorrt import client
 from tests.diagnosis.faulty import FaultyTensorRT, in_every_third_run
 from tests.precision.graphs import normal, with_weights
 from tests.precision.test_conversion import sensitive_model, wide_nodes
+from tests.support import operators
 from tests.test_cases import FOLDER, case
 
 ON_CPU = {"precision": "fp16", "verify": "reference"}
@@ -100,6 +101,21 @@ def test_a_search_that_fails_names_the_node():
     assert (result.findings[-1].rule, result.findings[-1].node) == ("mixed-precision", "shifted")
 
 
+def test_a_node_with_no_name_is_blamed_by_its_result():
+    model = sensitive_model()
+    for node in model.graph.node:
+        node.ClearField("name")
+    result = onnxfix.apply(model, tolerance=1e-7, **ON_CPU)
+    assert (result.findings[-1].rule, result.findings[-1].node) == ("mixed-precision", "c")
+
+
+def scaled(model, factor):
+    next(node for node in model.graph.node if "y" in node.output).output[0] = "right"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "by"))
+    model.graph.node.append(onnx.helper.make_node("Mul", ["right", "by"], ["y"]))
+    return model
+
+
 def off_by(factor):
     """An engine whose output is too large, while the sum `shifted` is in FP16."""
 
@@ -108,20 +124,20 @@ def off_by(factor):
             t.name for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT16
         }
         if any(node.name == "shifted" and halves & {*node.input} for node in model.graph.node):
-            next(node for node in model.graph.node if "y" in node.output).output[0] = "right"
-            model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "by"))
-            model.graph.node.append(onnx.helper.make_node("Mul", ["right", "by"], ["y"]))
+            return scaled(model, factor)
         return model
 
     return damage
 
 
-def on_engine(monkeypatch, damage):
+def on_engine(monkeypatch, damage, only=None, model=None):
     """The result, and whether any trials were run."""
-    monkeypatch.setattr(client, "TensorRT", lambda w, s, prefer_rtx: FaultyTensorRT(w, s, damage))
+    monkeypatch.setattr(
+        client, "TensorRT", lambda w, s, prefer_rtx: FaultyTensorRT(w, s, damage, only=only)
+    )
     steps = []
     with listening(steps.append):
-        result = onnxfix.apply(sensitive_model(), precision="fp16", tolerance=0.1)
+        result = onnxfix.apply(model or sensitive_model(), precision="fp16", tolerance=0.1)
     return result, "preparing trials" in steps
 
 
@@ -154,6 +170,22 @@ def test_a_race_that_a_tighter_plan_brings_is_healed(monkeypatch):
     assert result.verification.level == "run" and "shifted" in promoted(result)
     (cure,) = (change for change in result.changes if change.rule == "engine-fault")
     assert "barrier:c" in cure.message
+
+
+@pytest.mark.parametrize(
+    ("is_racing", "said"), [(True, "vary from run to run"), (False, "specialised")]
+)
+def test_a_miss_that_rounding_does_not_explain_keeps_its_finding(monkeypatch, is_racing, said):
+    def damage(model):
+        return scaled(model, 1.13) if "Cast" in operators(model) else model
+
+    if is_racing:
+        in_every_third_run(monkeypatch)
+    model = sensitive_model()
+    for value in (*model.graph.input, *model.graph.output):  # for two sets of kernels
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    result, _ = on_engine(monkeypatch, damage, "specialised", model)
+    assert any(found.rule == "engine-fault" and said in found.message for found in result.findings)
 
 
 def test_a_convolution_that_keeps_tf32_is_named_and_the_result_may_be_kept(monkeypatch, tmp_path):
