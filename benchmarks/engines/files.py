@@ -61,6 +61,10 @@ class Files:
     def report(self, subject: Subject, form: Form) -> dict:
         return json.loads(self.path(subject, form).with_suffix(".json").read_text())["results"][0]
 
+    def allows_tf32(self, subject: Subject, form: Form) -> bool:
+        """An engine is built as the command that `apply` prints would build it."""
+        return form.tool == PEER or "--noTF32" not in self.report(subject, form)["next_command"]
+
     def expected(self, subject: Subject, form: Form) -> Path:
         """The outputs in onnxruntime, for the first items of the batch."""
         source = self.source(form.model or subject.model)

@@ -1,4 +1,4 @@
-"""Builds engines side by side, and then times them one at a time."""
+"""Builds engines, and times them one at a time."""
 
 import sys
 import time
@@ -48,8 +48,10 @@ class _Engine:
             return
         file = ModelFile(path, load(path))
         self._feeds = feeds_for(files.source(form.model or subject.model), subject.sizes)
+        profile = profile_of_samples([self._feeds])
+        plan = plan_build(file.model, profile, tf32=files.allows_tf32(subject, form))
         try:
-            self._tensorrt.build(file, plan_build(file.model, profile_of_samples([self._feeds])))
+            self._tensorrt.build(file, plan)
             outputs = first_items(self._tensorrt.run(self._feeds), subject.sizes)
         except EngineFailure as failure:
             print(f"{path}: {failure}", file=sys.stderr)
@@ -70,6 +72,23 @@ def measure(
     pairs: Sequence[tuple[Subject, Form]], files: Files, settings: Settings
 ) -> list[Measured]:
     """Each time is the best of a few turns, in which nothing else runs."""
+    with open_tensorrt(settings) as tensorrt:
+        if not tensorrt.installation.rtx:
+            return [_in_turn(_Engine(files, *pair, tensorrt)) for pair in pairs]
+    return _side_by_side(pairs, files, settings)
+
+
+def _in_turn(engine: _Engine) -> Measured:
+    """A classic builder times its kernels on the GPU, and remembers them for the next form."""
+    engine.build_and_compare()
+    for _ in range(_TURNS):
+        engine.time()
+    return engine.measured
+
+
+def _side_by_side(
+    pairs: Sequence[tuple[Subject, Form]], files: Files, settings: Settings
+) -> list[Measured]:
     with ExitStack() as stack, ThreadPoolExecutor(len(pairs)) as pool:
         engines = [
             _Engine(files, *pair, stack.enter_context(open_tensorrt(settings))) for pair in pairs
