@@ -37,6 +37,12 @@ def test_a_thin_product_gets_no_allowance(write, terms, status):
     assert step.status == status
 
 
+def test_unless_a_relu_keeps_it_a_matrix_kernel(write):
+    path = write(changed(WAVES.replace("TERMS", "4"), "Sin", "Relu"))
+    step, _ = run_step(path, path, inputs=[sample(4, 1)])
+    assert step.status == "passed" and step.error > 1e-4
+
+
 WOKEN = """g (float[8,8] x, float[8,8] w) => (float[8,8] y, float[8,8] z) <float far = {20.0}> {
     y = PRODUCT(x, w) beyond = Sub(x, far) z = Relu(beyond) }"""
 

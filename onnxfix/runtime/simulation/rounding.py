@@ -166,8 +166,9 @@ def is_product(node: ir.Node) -> bool:
 
 
 def may_keep_tf32(node: ir.Node) -> bool:
-    """With the flag cleared too. TensorRT-RTX writes a thin MatMul out as products and sums."""
-    if operator(node) != "MatMul":
+    """With the flag cleared too. TensorRT-RTX writes a thin MatMul out as products and sums,
+    unless a Relu comes straight after it."""
+    if operator(node) != "MatMul" or any(operator(n) == "Relu" for n in node.successors()):
         return is_product(node)
     left, right = (dims(value) or (None,) for value in node.inputs)
     terms = left[-1] or right[-min(len(right), 2)]
