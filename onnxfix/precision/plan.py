@@ -21,15 +21,17 @@ from onnxfix.precision.operators import (
     float_outputs,
     has_narrow_form,
 )
-from onnxfix.precision.quantized import Kernels
+from onnxfix.precision.quantized import Kernels, scales_channels
 from onnxfix.precision.ranges import Extent, Ranges
 from onnxfix.precision.scaling import Scaling, Shifts
 from onnxfix.precision.structure import QUANTISED, structural_reasons
 from onnxfix.targets import Target
+from onnxfix.targets.capabilities import SCALES_CHANNELS_LATE
 
 NO_NARROW_FORM = "has no 16-bit form"
 ALREADY_WIDE = "was FP32 already"
 SAVES_CASTS = "saves casts"
+UNSCALED_SUMS = "its INT8 sums would overflow"
 INFINITE_MASK = "reads a mask that stays infinite"
 
 
@@ -63,6 +65,8 @@ class Planner:
             for node in self.nodes
             if node in reasons or node not in narrowable
         }
+        if target.includes(SCALES_CHANNELS_LATE):
+            self.keep(filter(scales_channels, self.nodes), UNSCALED_SUMS)
         self.kernels = Kernels(self.nodes)
         self._unpinned: Collection[ir.Node] = ()
         """A weakly typed build lets these read and write 16 bits, whatever their type."""

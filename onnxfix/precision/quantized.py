@@ -5,8 +5,14 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, stored
-from onnxfix.graph.analysis.quantized import QDQ, fused_nodes, holds_codes, is_quantized_product
+from onnxfix.graph import attribute, dims, stored
+from onnxfix.graph.analysis.quantized import (
+    QDQ,
+    dequantizer,
+    fused_nodes,
+    holds_codes,
+    is_quantized_product,
+)
 from onnxfix.graph.traits import LINEAR_LAYERS
 from onnxfix.graph.walks import reach
 from onnxfix.precision.interval import Interval, bounded
@@ -29,6 +35,14 @@ def has_narrow_scale(node: ir.Node, dtype: ir.DataType) -> bool:
         rounded = exact.astype(dtype.numpy()).astype(np.float64)
         is_near = np.linalg.norm(rounded - exact) <= _SCALE_ERROR * np.linalg.norm(exact)
     return bool(is_near and rounded.all())
+
+
+def scales_channels(node: ir.Node) -> bool:
+    """Whether it is an INT8 matrix product with more than one scale for an operand."""
+    if node.op_type not in ("Gemm", "MatMul") or not is_quantized_product(node):
+        return False
+    sources = filter(None, map(dequantizer, node.inputs[:2]))
+    return any(dims(source.inputs[1]) not in ((), (1,)) for source in sources)
 
 
 def dequantized_range(node: ir.Node, scale: Interval) -> Interval | None:

@@ -28,6 +28,11 @@ FAST_IMAGE_STEM = "8.5-11"
 """A strided first convolution of overlapping windows is fast as it is. It was seen with 8.5."""
 PAYS_FOR_CHANNEL_ARITHMETIC = "rtx"
 """A Mul or an Add after a layer is computed, not folded into it. It was seen with 1.4."""
+SCALES_CHANNELS_LATE = "rtx"
+"""An INT8 matrix product stores its sums as floats, and a later kernel applies the scale of each
+channel. FP16 overflows there. It was seen in engines of 1.4, and in the builder's log of 1.7."""
+SLOW_FUSED_ATTENTION = "8.5-8.6"
+"""Attention is slower without its NaN guard or its repeated mask. It was seen with 8.5."""
 
 INT8_BINDING_REASON = "TensorRT-RTX before 1.7 cannot bind it"
 ALWAYS_TF32_REASON = "TensorRT-RTX before 1.7 may use TF32 all the same for FP32 matrix products"

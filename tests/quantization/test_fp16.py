@@ -33,9 +33,19 @@ def test_int8_plus_fp16():
     assert set(scale_types(result.proto)) == {np.dtype(np.float16)}
 
 
+@pytest.mark.parametrize(("target", "dtype"), [("rtx", np.float32), ("11", np.float16)])
+def test_on_rtx_a_product_with_a_scale_for_each_channel_stays_in_fp32(target, dtype):
+    result = rewrite(quantised_encoder(), target, precision="fp16")
+    stored = weights(result.proto)
+    (third,) = (node for node in nodes(result.proto, "MatMul") if node.name == "third")
+    read = [n for n in nodes(result.proto, "DequantizeLinear") if n.output[0] in third.input]
+    assert [stored[node.input[1]].dtype for node in read] == [dtype] * 2
+    assert result.precision.converted and is_int8_throughout(result.proto)
+
+
 def test_no_cast_splits_an_int8_kernel():
     options = {"requantize": True, "precision": "fp16", "tolerance": 0.03}
-    result = onnxfix.apply(quantised_residual(), target="rtx-1.7", **options)
+    result = onnxfix.apply(quantised_residual(), target="11", **options)
     assert result.ok and result.verification.status("build") == "passed"
     assert not result.precision.kept and not result.precision.promoted
     assert is_int8_throughout(result.proto) and operators(result.proto).count("Cast") == 2
@@ -76,7 +86,7 @@ def test_a_weakly_typed_build_pins_the_norm_and_no_int8_kernel(tmp_path):
 
 def test_a_model_whose_codes_flip_beyond_the_budget_is_not_refused():
     model, options = quantised(residual(), **SYMMETRIC), {"precision": "fp16", "target": "rtx-1.4"}
-    strict = onnxfix.apply(model, verify="reference", **options)
+    strict = onnxfix.apply(model, tolerance=0.002, verify="reference", **options)
     assert strict.ok and "mixed-precision" not in fired(strict)
     assert "quantised layers gives an error of" in strict.precision.promoted[-1].reason
     assert onnxfix.apply(model, tolerance=0.05, verify="reference", **options).precision.converted
