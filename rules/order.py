@@ -30,7 +30,7 @@ CHAINS = (
     mistyped-integers raise-opset remove-dead-nodes sort-nodes stale-value-info
     unique-tensor-names""",
     "cast-constant-outputs cancel-transposes",
-    "drop-idle-arithmetic lower-rank",
+    "drop-idle-arithmetic fold-conv-scale lower-rank",
     "fuse-layer-norm fuse-rms-norm",
     "fp32-statistics respell-norm",
     "fp32-statistics scale-norm",

@@ -48,7 +48,9 @@ _MODELS = [
     (_TEXT, "bert.torchscript modernbert.dynamo t5.torchscript"),
 ]
 _RULES = [
-    ("cancel-transposes", "MobileNetV3Small.tf2onnx", _IMAGES),
+    ("cancel-transposes", "MobileNetV3Large.tf2onnx", _IMAGES),
+    ("fold-conv-scale", "MobileNetV2.tf2onnx", _IMAGES),
+    ("fold-conv-scale", "poolformer_s12.torchscript", _IMAGES),
     ("unstride-conv", FLOAT_RESNET, {}),
     ("unstride-conv", "dinov2.dynamo", _IMAGES),
     ("drop-idle-arithmetic", "bert.torchscript", _TEXT),

@@ -51,6 +51,9 @@ ENTRIES = {
 
 BODIES = {
     entry.name: entry
-    for entry in (Entry("transformers", "llama-body", tool) for tool in (TORCHSCRIPT, DYNAMO))
+    for entry in (
+        *(Entry("transformers", "llama-body", tool) for tool in (TORCHSCRIPT, DYNAMO)),
+        Entry("keras", "MobileNetV3Large", TF2ONNX),
+    )
 }
-"""Decoders with no cache and no head, for timing their layers alone. They are not scored."""
+"""Timed, and not scored: decoders with no cache or head, and a MobileNet with no preprocessing."""

@@ -35,7 +35,9 @@ def _text_classifier(architecture: str) -> keras.Model:
 def _application(architecture: str) -> keras.Model:
     """Its batch norms hold the statistics of one batch, as those of the torch models do."""
     make, rng = getattr(keras.applications, architecture), np.random.default_rng(0)
-    model = make(input_shape=(224, 224, 3), weights=None, classifier_activation=None)
+    # Preprocessing turns inputs of unit size into a nearly constant image, which rounding spoils.
+    options = {"include_preprocessing": False} if architecture == "MobileNetV3Large" else {}
+    model = make(input_shape=(224, 224, 3), weights=None, classifier_activation=None, **options)
 
     def calibrating(norm: layers.BatchNormalization) -> None:
         def call(x: tf.Tensor, **options: object) -> tf.Tensor:

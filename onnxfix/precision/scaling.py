@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix.graph import is_constant, operator, producer, stored
+from onnxfix.graph import dims, is_constant, operator, producer, stored
 from onnxfix.graph.proto.weights import is_large
 from onnxfix.graph.traits import LINEAR_LAYERS, NORMS
 from onnxfix.precision.interval import ROOMY
@@ -23,6 +23,7 @@ SMALLEST_NORMAL = 2.0**-14
 TOO_LARGE = "too large for FP16"
 TOO_SMALL = "too small for FP16"
 _WEIGHTED = LINEAR_LAYERS | {"Div", "Mul"}
+_SCALES = ("Conv", "Mul")
 # A stream's typical size is an estimate, and its quiet channels lie well below it.
 _QUIETEST_SHIFTED = 16 * SMALLEST_NORMAL
 _VANISHING = SMALLEST_NORMAL / 4
@@ -106,17 +107,22 @@ class Scaling:
     def _is_swamped(self, value: ir.Value, factor: float) -> bool:
         """A small share of a tensor that is only added to a far larger one, as by a layer scale.
 
-        It loses less to underflow than the sum does to rounding. So does the constant factor.
+        It loses less to underflow than the sum does to rounding. So do the constant factor, and
+        the weights of a convolution that it was folded into.
         """
         if is_constant(value):
             return all(
-                operator(node) in ("Identity", "Mul") and self._is_swamped(node.outputs[0], factor)
+                operator(node) in ("Identity", *_SCALES)
+                and self._is_swamped(node.outputs[0], factor)
                 for node in value.consumers()
             )
-        mul = producer(value, "Mul")
-        if mul is None or (weight := _weight_position(mul)) is None or value.is_graph_output():
+        scale = producer(value, *_SCALES)
+        if scale is None or (weight := _weight_position(scale)) is None or value.is_graph_output():
             return False
-        least = _QUIETEST_SHIFTED * max(self._extent(data_inputs(mul)[1 - weight]).typical, 1)
+        kernel = (dims(scale.inputs[1]) or ())[1:] if scale.op_type == "Conv" else ()
+        terms = math.prod(size or math.inf for size in kernel)
+        operand = self._extent(data_inputs(scale)[1 - weight]).typical * math.sqrt(terms)
+        least = _QUIETEST_SHIFTED * max(operand, 1)
         return all(
             operator(add) == "Add"
             and not any(map(is_constant, add.inputs))

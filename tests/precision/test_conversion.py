@@ -81,6 +81,17 @@ def test_a_tiny_layer_scale_stays_narrow_only_where_a_sum_swamps_it(join, wide):
     assert ("scale" in wide_nodes(converted(model))) == wide
 
 
+@pytest.mark.parametrize(("join", "wide"), [("Add(x, share)", False), ("Mul(x, share)", True)])
+def test_so_does_a_convolution_that_it_was_folded_into(join, wide):
+    model = with_weights(
+        f"""g (float[N,64,4,4] x) => (float[N,64,4,4] y) {{
+            [folded] share = Conv(x, tiny) joined = {join} y = Conv(joined, w) }}""",
+        w=normal(64, 64, 1, 1, scale=0.1),
+        tiny=normal(64, 64, 1, 1, scale=1e-7),
+    )
+    assert ("folded" in wide_nodes(converted(model))) == wide
+
+
 @pytest.mark.parametrize("fill", [-3.4028234e38, -1e9, -1e4])
 def test_attention_stays_narrow_whatever_the_mask_holds(fill):
     result = converted(attention(fill))

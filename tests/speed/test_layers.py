@@ -97,6 +97,37 @@ def test_a_narrow_layer_is_not_padded():
     assert "align-product" not in fired(rewrite(head("y = MatMul(x, w)", 10, w=(3, 10)), "rtx"))
 
 
+def normed(gain=(4, 1, 1), bias=", b", outputs="", activation="Relu"):
+    text = f"""g (float[N,4,4,4] x) => (float[N,4,4,4] y{outputs}) {{
+        c = Conv<pads=[1,1,1,1]>(x, w{bias}) m = Mul(g, c) a = Add(m, o)
+        r = {activation}(a) y = Conv<pads=[1,1,1,1]>(r, w)
+    }}"""
+    return with_weights(text, w=(4, 4, 3, 3), b=(4,), g=gain, o=(1, 4, 1, 1))
+
+
+@pytest.mark.parametrize("model", [normed(), normed(bias=""), normed(gain=())])
+def test_a_batch_norm_is_folded(model):
+    assert_fixes("fold-conv-scale", model, image(2, 4, 4, 4))
+    assert operators(rewrite(model, "rtx").proto) == ["Conv", "Relu", "Conv"]
+
+
+@pytest.mark.parametrize(
+    "model", [normed(gain=(4, 1)), normed(outputs=", float[N,4,4,4] c"), normed(activation="Tanh")]
+)
+def test_a_scale_of_rows_or_in_another_place_is_not(model):
+    assert "fold-conv-scale" not in fired(rewrite(model, "rtx"))
+
+
+@pytest.mark.parametrize(("join", "folds"), [("Add(x, m)", True), ("Mul(x, m)", False)])
+def test_a_layer_scale_is_folded_before_a_residual_sum(join, folds):
+    text = f"""g (float[N,4,4,4] x) => (float[N,4,4,4] y) {{
+        c = Conv(x, w, b) m = Mul(c, g) y = {join} }}"""
+    model, feeds = with_weights(text, w=(4, 4, 1, 1), b=(4,), g=(4, 1, 1)), image(2, 4, 4, 4)
+    fixed = rewrite(model, "rtx").proto
+    assert (operators(fixed) == ["Conv", "Add"]) == folds
+    assert_same(run(model, feeds), run(fixed, feeds))
+
+
 def idle(nodes, columns=2):
     text = f"""g (float[N,3] x) => (float[N,2] y)
     <float[2] zeros = {{0, 0}}, float[1,2] ones = {{1, 1}}> {{ h = MatMul(x, w) {nodes} }}"""
