@@ -31,6 +31,7 @@ CHAINS = (
     unique-tensor-names""",
     "cast-constant-outputs cancel-transposes",
     "drop-idle-arithmetic fold-conv-scale lower-rank",
+    "flatten-pooled-conv split-fusion",
     "fuse-layer-norm fuse-rms-norm",
     "fp32-statistics respell-norm",
     "fp32-statistics scale-norm",

@@ -70,6 +70,47 @@ def test_the_merged_weights_are_wrong_in_an_engine():
     assert error(expected, *run_engine(rewrite(model).proto, feeds)) < 0.002
 
 
+def pooled_head(channels=256, dtype="float16", size=1, bias=", b", more=""):
+    model = parse(f"""g ({dtype}[N,{channels},{size},{size}] x) => ({dtype}[N,320,H,W] y) {{
+        h = Conv{more}(x, w{bias}) y = HardSwish(h) }}""")
+    for name, shape in (("w", (320, channels, 1, 1)), ("b", (320,))):
+        weights = normal(*shape, scale=1 / 16).astype("e" if dtype == "float16" else "f")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [(pooled_head(), None), (pooled_head(bias=""), None), (pooled_head(dtype="float"), "fp16")],
+)
+def test_a_wide_convolution_of_a_pooled_tensor_becomes_a_gemm(model, precision):
+    fixed = rewrite(model, "rtx", precision=precision).proto
+    assert "Gemm" in operators(fixed) and "Conv" not in operators(fixed)
+    assert_same(run(model, draw(model)), run(fixed, draw(model)), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [
+        (pooled_head(channels=248), "rtx"),
+        (pooled_head(size=2), "rtx"),
+        (pooled_head(more="<pads=[1,0,0,0]>"), "rtx"),
+        (pooled_head(dtype="float"), "rtx"),
+        (pooled_head(), "10"),
+    ],
+)
+def test_other_convolutions_stay(model, target):
+    assert "flatten-pooled-conv" not in fired(rewrite(model, target))
+
+
+@pytest.mark.gpu("rtx-1.4")
+def test_the_pooled_convolution_is_wrong_in_an_engine():
+    model, feeds = pooled_head(), {"x": normal(64, 256, 1, 1).astype("e")}
+    (expected,) = run(model, feeds)
+    assert error(expected, *run_engine(model, feeds)) > 0.1
+    assert error(expected, *run_engine(rewrite(model).proto, feeds)) < 0.002
+
+
 BOTTLENECK = """g (float[1,16,H,W] image) => (float[1,16,H,W] y) {
     stem = Conv(image, w_stem) x = Relu(stem)
     a = Conv(x, w_a) b = Relu(a) c = Conv<pads=[1,1,1,1]>(b, w_c) d = Relu(c)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnxfix.graph import HALVES, attribute, dims, is_constant, producer, scalar
+from onnxfix.graph.analysis.quantized import dequantizer
 from onnxfix.graph.traits import BASIC_ARITHMETIC
 from onnxfix.graph.walks import behind, search_back, sources_of
 from onnxfix.targets.limit import BUILDS, Limit
@@ -144,6 +145,17 @@ def _between_half_convolutions(node: ir.Node) -> ir.Value | None:
     return between_pointwise_convolutions(node) if is_half else None
 
 
+def is_wide_on_one_position(conv: ir.Node) -> bool:
+    """A wide 1 x 1 convolution with float weights, whose input and result are 1 x 1 too."""
+    ends = [dims(value) or () for value in (conv.inputs[0], conv.outputs[0])]
+    is_pooled = all(set(shape[2:]) == {1} for shape in ends)
+    return is_pooled and _is_wide_and_pointwise(conv) and not dequantizer(conv.inputs[1])
+
+
+def _is_half_on_one_position(conv: ir.Node) -> bool:
+    return conv.outputs[0].dtype == ir.DataType.FLOAT16 and is_wide_on_one_position(conv)
+
+
 MISFUSED = {
     "twin-projections": _twin_projection,
     "attention-of-transposed-input": _transposed_input_of_attention,
@@ -164,8 +176,20 @@ POINTWISE_PAIR = Limit(
     silent=True,
 )
 
+POOLED_CONVOLUTION = Limit(
+    name="pooled-convolution",
+    operators=("Conv",),
+    releases="rtx",
+    reason="gets a wide FP16 convolution of a pooled tensor wrong, if the batch has one size",
+    source=BUILDS,
+    run_on="rtx-1.4",
+    applies=_is_half_on_one_position,
+    silent=True,
+)
+
 LIMITS = (
     POINTWISE_PAIR,
+    POOLED_CONVOLUTION,
     Limit(
         name="conv1d-scalar-offset",
         operators=("Add", "Sub"),
