@@ -163,7 +163,8 @@ class TensorRTWorker:
         return describe_network(self.network[1])
 
     def describe_engine(self) -> dict[str, Any]:
-        return describe_engine(self.trt, self._activate().engine)
+        runner = self._activate()
+        return describe_engine(self.trt, runner.engine, None if self.is_rtx else runner.context)
 
     def logged_layers(self) -> str:
         return self.logger.layers
