@@ -56,6 +56,7 @@ _RULES = [
     ("drop-idle-arithmetic", "bert.torchscript", _TEXT),
     ("align-product", "gpt2.torchscript", _PROMPT),
     ("drop-nan-guard", "llama-body.torchscript", _LONG_PROMPT),
+    ("drop-nan-guard", "bert.torchscript", _TEXT),
     ("narrow-mask", "bert.torchscript", _TEXT),
     ("fuse-rms-norm", "t5.torchscript", _TEXT),
 ]
@@ -87,7 +88,7 @@ TABLES = {
         for model in models.split()
     ],
     "rules": [_ablation(*row, FP16) for row in _RULES],
-    "rules-fp32": [_ablation(*row) for row in _RULES],
+    "rules-fp32": [_ablation(*row) for row in _RULES if row[0] != "narrow-mask"],
     "operators": [Subject(name, {}, _IN_FP32) for name in CASES],
     "quantised": [
         Subject(

@@ -31,7 +31,7 @@ PAYS_FOR_CHANNEL_ARITHMETIC = "rtx"
 SCALES_CHANNELS_LATE = "rtx"
 """An INT8 matrix product stores its sums as floats, and a later kernel applies the scale of each
 channel. FP16 overflows there. It was seen in engines of 1.4, and in the builder's log of 1.7."""
-SLOW_FUSED_ATTENTION = "8.5-8.6"
+KEEPS_ATTENTION_ARTIFACTS = "8.5-8.6"
 """Attention is slower without its NaN guard or its repeated mask. It was seen with 8.5."""
 
 INT8_BINDING_REASON = "TensorRT-RTX before 1.7 cannot bind it"

@@ -38,6 +38,11 @@ class Region:
         self.nodes = sorted(makers, key=lambda node: places.get(node, 0))
 
     @property
+    def follows_convolution(self) -> bool:
+        entries = filter(None, map(self._enters, self.values))
+        return any(producer(entry.inputs[0], "Conv", "ConvTranspose") for entry in entries)
+
+    @property
     def pays(self) -> bool:
         """Some Transposes go, and fewer come."""
         inside, saved = set(self.nodes), 0

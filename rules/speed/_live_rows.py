@@ -38,8 +38,11 @@ class Rows(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-def live_rows(op: Builder, softmax: ir.Node) -> Expr | Rows:
-    """Booleans that broadcast to the Softmax's result, with a last axis of 1."""
+def live_rows(op: Builder, softmax: ir.Node, reads_mask: bool) -> Expr | Rows:
+    """Booleans that broadcast to the Softmax's result, with a last axis of 1.
+
+    Unless `reads_mask`, they are never computed at run time.
+    """
     joins, scores = joins_before(softmax)
     if _may_be_huge(scores):
         return Rows.UNKNOWN
@@ -50,11 +53,11 @@ def live_rows(op: Builder, softmax: ir.Node) -> Expr | Rows:
     overflows = any(op(value).dtype in HALVES for value in masked)
     if hiding == joins[:1] and (choice := _choice(hiding[0])):
         condition, sees_if, hidden = choice
-        if hidden == -math.inf:
+        if hidden == -math.inf and (reads_mask or is_constant(condition)):
             return _any_in_row(op, condition, sees_if)
         if math.isfinite(hidden) and not overflows and _numbers(hiding[0]).dtype not in HALVES:
             return Rows.ALL
-    if overflows:
+    if overflows or not reads_mask:
         return Rows.UNKNOWN
     bias = op.constant(0, FLOAT)
     for join in reversed(joins):

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfix.graph import attribute, dims, is_constant, operator, producer, scalar
+from onnxfix.graph import HALVES, attribute, dims, is_constant, operator, producer, scalar
 from onnxfix.graph.traits import PRODUCTS, VIEWS
-from onnxfix.graph.walks import search_back
+from onnxfix.graph.walks import behind, search_back
+from onnxfix.rewrite import Context
 
 _KEEP_SCORES = (*VIEWS, "Add", "Cast", "Div", "Mul", "Sub", "Tanh", "Transpose", "Where")
 
@@ -61,3 +62,13 @@ def score_sources(value: ir.Value) -> Iterator[ir.Value | None]:
         operands = node.inputs[1:] if operator(node) == "Where" else node.inputs
         floats = (v for v in operands if v and v.dtype and v.dtype.is_floating_point())
         yield from (v for v in floats if scalar(v) is None)
+
+
+def is_fused(softmax: ir.Node, context: Context) -> bool:
+    """Whether this attention runs in 16 bits, as one kernel.
+
+    In FP32, TensorRT-RTX computes a small mask inside the Softmax's kernel, and is slow if anything
+    else reads that mask.
+    """
+    scores = behind(softmax.inputs[0], "Cast")
+    return context.settings.precision is not None or (scores is not None and scores.dtype in HALVES)

@@ -13,14 +13,16 @@ class CancelTransposes(ModelRule, SpeedRule):
     tf2onnx wraps each convolution of a channels-last model in Transposes, and its own optimiser
     leaves many. They stand between a convolution and the bias and activation that TensorRT would
     fuse into it. Element-wise nodes, Pad, Concat, Split and reductions that keep their axes work in
-    any layout. A group of them is moved if fewer Transposes remain.
+    any layout. A group of them that follows a convolution is moved if fewer Transposes remain.
     """
 
     name = "cancel-transposes"
     stage = Stage.FALLBACK
     example = """
-        g (float[N,3,4,5] x) => (float[N,3,4,5] y) <float[3] bias = {1, 2, 3}> {
-            last = Transpose<perm=[0,2,3,1]>(x)
+        g (float[N,1,4,5] x) => (float[N,3,4,5] y)
+        <float[3] bias = {1, 2, 3}, float[3,1,1,1] w = {1, -2, 4}> {
+            filtered = Conv(x, w)
+            last = Transpose<perm=[0,2,3,1]>(filtered)
             shifted = Add(last, bias)
             active = Relu(shifted)
             y = Transpose<perm=[0,3,1,2]>(active)
@@ -40,4 +42,5 @@ class CancelTransposes(ModelRule, SpeedRule):
 
 
 def _worthwhile(context: Context) -> Iterable[Region]:
-    return (region for region in regions(list(walk(context.model.graph))) if region.pays)
+    found = regions(list(walk(context.model.graph)))
+    return (region for region in found if region.follows_convolution and region.pays)

@@ -5,9 +5,10 @@ from onnxfix.graph.traits import SIZE_READERS
 from onnxfix.graph.walks import behind
 from onnxfix.rewrite import Context, NodeRule, Replacement, Stage
 from onnxfix.rewrite.rule import SpeedRule
+from onnxfix.targets.capabilities import KEEPS_ATTENTION_ARTIFACTS
 
 from ._live_rows import Rows, live_rows
-from ._scores import is_along_rows
+from ._scores import is_along_rows, is_fused
 
 _GUARD = Op("Where", Op("IsNaN", "weights"), 0.0, "weights")
 _COPIES = ("Cast", "Identity")
@@ -20,9 +21,10 @@ class DropNanGuard(NodeRule, SpeedRule):
     gives zeros. They keep TensorRT from running attention as one kernel, and so the scores of every
     pair of tokens go through memory.
 
-    Where no mask can be infinite, the guard just goes. Otherwise the mask says which queries see
-    nothing, and their rows of the result become zero. The results are the same whenever the
-    queries, keys and values are finite.
+    Where no mask can be infinite, the guard just goes. Otherwise the rows of the result become zero
+    for the queries that see nothing: in 16 bits the mask says which, and in FP32 they are the rows
+    that are NaN. The results are the same whenever the queries, keys and values are finite.
+    TensorRT 8 is slower without the guard, and keeps it.
     """
 
     name = "drop-nan-guard"
@@ -43,6 +45,8 @@ class DropNanGuard(NodeRule, SpeedRule):
     near_miss = example.replace("Where(undefined, zero,", "Where(undefined, hidden,")
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
+        if context.target.includes(KEEPS_ATTENTION_ARTIFACTS):
+            return None
         if _guarded_softmax(node) and _product_after(node):
             return "the NaN guard after a Softmax keeps TensorRT from fusing attention"
         return None
@@ -50,7 +54,7 @@ class DropNanGuard(NodeRule, SpeedRule):
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Replacement:
         softmax, product = _guarded_softmax(node), _product_after(node)
         assert softmax is not None and product is not None
-        live = live_rows(op, softmax)
+        live = live_rows(op, softmax, reads_mask=is_fused(softmax, context))
         if live is Rows.ALL:
             return op.input(2)
         weights = op.input(2).cast(op(product.inputs[0]).dtype)

@@ -7,8 +7,9 @@ from onnxfix.graph.traits import VIEWS
 from onnxfix.graph.walks import behind
 from onnxfix.rewrite import Context, NodeRule, Replacement, Stage
 from onnxfix.rewrite.rule import SpeedRule
+from onnxfix.targets.capabilities import KEEPS_ATTENTION_ARTIFACTS
 
-from ._scores import Join, joins_before
+from ._scores import Join, is_fused, joins_before
 
 _POINTWISE = ("Add", "And", "Cast", "Equal", "Identity", "Mul", "Not", "Or", "Sub", "Where")
 _MOST_NODES = 16
@@ -19,14 +20,15 @@ class NarrowMask(NodeRule, SpeedRule):
 
     transformers expands a padding mask to one row for each query, and gives a vision model a mask
     that hides nothing. Fused attention then reads as many numbers from the mask as it has scores
-    for a head. Broadcasting gives the same scores from one row, and a mask of zeros goes.
+    for a head. Broadcasting gives the same scores from one row, and a mask of zeros goes. In FP32,
+    and on TensorRT 8, the engine would be slower, so the mask stays.
     """
 
     name = "narrow-mask"
     stage = Stage.FUSE
     operators = ("Softmax",)
     example = """
-        g (float[N,2,4,8] q, float[N,2,8,4] k, float[N,1,1,4] padding) => (float[N,2,4,4] y)
+        g (float16[N,2,4,8] q, float16[N,2,8,4] k, float16[N,1,1,4] padding) => (float16[N,2,4,4] y)
         <int64[4] square = {1, 1, 4, 4}> {
             scores = MatMul(q, k)
             mask = Expand(padding, square)
@@ -37,6 +39,8 @@ class NarrowMask(NodeRule, SpeedRule):
     near_miss = example.replace("N,2,4,8", "N,2,1,8")
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
+        if context.target.includes(KEEPS_ATTENTION_ARTIFACTS) or not is_fused(node, context):
+            return None
         return "its mask is repeated, and attention reads every copy" if _wasteful(node) else None
 
     def fix(self, node: ir.Node, op: Builder, context: Context) -> Replacement:

@@ -69,10 +69,15 @@ PADDINGS = st.integers(1, 5).flatmap(
 )
 
 
+# The rules prepare for FP16, and nothing is rounded, so results can be compared exactly.
+FOR_FP16 = {"precision": "fp16", "keep_fp32": ["*"]}
+
+
+@pytest.mark.parametrize("options", [{}, FOR_FP16], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("form", MASKS)
-def test_rows_that_see_nothing_stay_zero_without_the_guard(form):
+def test_rows_that_see_nothing_stay_zero_without_the_guard(form, options):
     model = attention(MASKS[form])
-    fixed = rewrite(model, "rtx").proto
+    fixed = rewrite(model, "rtx", **options).proto
     assert reads_softmax(model) == ["IsNaN", "Where"] and reads_softmax(fixed) == ["MatMul"]
 
     @given(PADDINGS)
@@ -92,8 +97,21 @@ def test_a_guard_that_nothing_can_trigger_leaves_no_trace(mask):
 
 
 def test_a_causal_mask_is_not_read_a_second_time():
-    found = operators(rewrite(attention(MASKS["causal"]), "rtx").proto)
+    found = operators(rewrite(attention(MASKS["causal"]), "rtx", **FOR_FP16).proto)
     assert "ReduceMin" in found and "ReduceMax" not in found
+
+
+@pytest.mark.parametrize("form", MASKS)
+def test_in_fp32_the_mask_stays_as_it_is_and_gets_no_other_reader(form):
+    result = rewrite(attention(MASKS[form]), "rtx")
+    assert "narrow-mask" not in fired(result)
+    assert not {"ReduceMax", "ReduceMin"} & set(operators(result.proto))
+
+
+@pytest.mark.parametrize(("target", "fires"), [("8.5", False), ("8.6", False), ("10", True)])
+def test_tensorrt_8_keeps_the_guard_and_the_mask(target, fires):
+    rules = fired(rewrite(attention(MASKS["padding"]), target, precision="fp16"))
+    assert ("drop-nan-guard" in rules, "narrow-mask" in rules) == (fires, fires)
 
 
 @pytest.mark.parametrize("changes", [{"outputs": ", float[N,2,T,T] guarded"}, {"guard": "half"}])
@@ -102,20 +120,22 @@ def test_a_guard_that_does_more_stays(changes):
 
 
 def test_only_a_mask_whose_rows_are_alike_is_narrowed():
-    assert_fixes("narrow-mask", attention(MASKS["padding"]), sample([[0, 1, 1], [0, 0, 0]]))
-    assert "narrow-mask" not in fired(rewrite(attention(MASKS["causal"]), "rtx"))
+    feeds = sample([[0, 1, 1], [0, 0, 0]])
+    assert_fixes("narrow-mask", attention(MASKS["padding"]), feeds, **FOR_FP16)
+    assert "narrow-mask" not in fired(rewrite(attention(MASKS["causal"]), "rtx", **FOR_FP16))
     from_one = MASKS["padding"].replace("(queries, nought)", "(queries, one)")
-    assert "narrow-mask" not in fired(rewrite(attention(from_one), "rtx"))
+    assert "narrow-mask" not in fired(rewrite(attention(from_one), "rtx", **FOR_FP16))
 
 
 def test_a_mask_that_hides_nothing_goes():
     model = attention("sees = GreaterOrEqual(queries, nought) " + CHOSEN)
-    assert_fixes("narrow-mask", model, sample([[1, 1, 1]]))
-    assert "Where" not in operators(rewrite(model, "rtx").proto)
+    assert_fixes("narrow-mask", model, sample([[1, 1, 1]]), **FOR_FP16)
+    assert "Where" not in operators(rewrite(model, "rtx", **FOR_FP16).proto)
 
 
 def test_check_only_warns():
-    result = onnxfix.check(attention(MASKS["padding"]), target="rtx", select=["speed"])
+    half = rewrite(attention(MASKS["padding"], "-1e4"), "rtx", precision="fp16", ignore=["speed"])
+    result = onnxfix.check(half.proto, target="rtx", select=["speed"])
     assert {(f.rule, f.severity) for f in result.findings} == {
         ("narrow-mask", "warning"),
         ("drop-nan-guard", "warning"),
@@ -126,7 +146,7 @@ def test_check_only_warns():
 LEFT_PADDED = np.arange(256) >= np.array([[0], [150], [256]])
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("10+, rtx")
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.parametrize("form", ["causal", "padding", "window"])
 def test_the_fused_kernel_is_right_on_padded_rows(form, precision):

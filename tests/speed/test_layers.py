@@ -186,6 +186,7 @@ def test_transposes_cancel_round_a_residual_block(outputs, left):
 
 ORDERS = ([1, 0, 2], [1, 2, 0], [2, 0, 1])
 STEPS = ["Mul({}, {})", "Tanh({})", *(f"Transpose<perm={order}>({{}})" for order in ORDERS)]
+STEPS.append("Conv({}, w)")
 # A group that pays also reads a Transpose of another order, which an inverse one reads too.
 FOREIGN_ENTRY = [(2, 0, 0), (3, 1, 0), (0, 0, 1), (4, 2, 0), (4, 1, 0), (4, 2, 0)]
 
@@ -199,15 +200,23 @@ def test_any_tangle_of_transposes_keeps_its_results_and_gains_none(steps):
         for n, (step, backs) in enumerate(steps)
     ]
     ends = ", ".join(f"float[3,3,3] t{len(steps) - back}" for back in range(3))
-    model = parse(f"g (float[3,3,3] t0) => ({ends}) {{ {' '.join(nodes)} }}")
+    text = f"g (float[3,3,3] x) => ({ends}) {{ t0 = Conv(x, w) {' '.join(nodes)} }}"
+    model = with_weights(text, w=(3, 3, 1))
     fixed, feeds = rewrite(model, "rtx").proto, draw(model)
     assert_same(run(model, feeds), run(fixed, feeds))
     assert operators(fixed).count("Transpose") <= operators(model).count("Transpose")
 
 
-def test_a_transpose_that_would_only_move_stays():
-    model = parse(f"g (float[2,3,4,5] x) => (float[2,4,5,3] y) {{ a = {OUT}(x) y = Relu(a) }}")
-    assert not fired(rewrite(model, "rtx")) & {"cancel-transposes"}
+@pytest.mark.parametrize(
+    "nodes",
+    [f"c = Conv(x, w) a = {OUT}(c) y = Relu(a)", f"a = {OUT}(x) r = Relu(a) y = {IN}(r)"],
+    ids=["would only move", "no convolution"],
+)
+def test_other_transposes_stay(nodes):
+    model = with_weights(
+        f"g (float[3,3,3,3] x) => (float[3,3,3,3] y) {{ {nodes} }}", w=(3, 3, 1, 1)
+    )
+    assert "cancel-transposes" not in fired(rewrite(model, "rtx"))
 
 
 @pytest.mark.gpu

@@ -12,8 +12,9 @@ from tests.diagnosis.faulty import FaultyTensorRT
 from tests.support import ENGINE, fired, operators, parse
 
 TEXT = """
-    g (float[2,3,4,5] x) => (float[2,3,4,5] y) {
-        last = Transpose<perm=[0,2,3,1]>(x)
+    g (float[2,1,4,5] x) => (float[2,3,4,5] y) <float[3,1,1,1] w = {1, -2, 4}> {
+        filtered = Conv(x, w)
+        last = Transpose<perm=[0,2,3,1]>(filtered)
         active = Elu(last)
         y = Transpose<perm=[0,3,1,2]>(active)
     }
@@ -41,7 +42,7 @@ def test_the_times_are_reported_and_read_back(priced, tmp_path):
     priced(Transpose=1)
     result = onnxfix.apply(parse(TEXT))
     assert "cancel-transposes" in fired(result) and not result.findings
-    assert str(result.timing) == "12 ms -> 10 ms, 1.20 times the speed, at x:2x3x4x5"
+    assert str(result.timing) == "12 ms -> 10 ms, 1.20 times the speed, at x:2x1x4x5"
     (report := tmp_path / "report.json").write_text(render_json([result]))
     assert json.loads(report.read_text())["results"][0]["timing"]["before"] == 12
     assert onnxfix.load_report(report)[0].timing == result.timing
@@ -79,7 +80,7 @@ def test_noise_undoes_nothing(priced):
 
 def test_example_sizes_undo_nothing(priced):
     priced(Transpose=-1)
-    model = parse(TEXT.replace("[2,3,4,5]", "[N,3,4,5]"))
+    model = parse(TEXT.replace("float[2,", "float[N,"))
     assert not onnxfix.apply(model).undone
     assert onnxfix.apply(model, dim={"N": 8}).undone
 
