@@ -14,11 +14,8 @@ def describe_network(network: Any) -> dict[str, Any]:
     }
 
 
-def describe_engine(trt: Any, engine: Any, context: Any) -> dict[str, Any]:
-    """TensorRT 8 gives the types of dynamic layers only for a `context` that has sizes."""
+def describe_engine(trt: Any, engine: Any) -> dict[str, Any]:
     inspector = engine.create_engine_inspector()
-    if context is not None and _set_tuned_sizes(trt, engine, context):
-        inspector.execution_context = context
     text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
     bindings = [
         {
@@ -30,18 +27,6 @@ def describe_engine(trt: Any, engine: Any, context: Any) -> dict[str, Any]:
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
     ]
     return {"bindings": bindings, "layers": json.loads(text, strict=False)["Layers"]}
-
-
-def _set_tuned_sizes(trt: Any, engine: Any, context: Any) -> bool:
-    """Not if an input's values are sizes too."""
-    names = map(engine.get_tensor_name, range(engine.num_io_tensors))
-    inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
-    dynamic = [name for name in inputs if -1 in tuple(engine.get_tensor_shape(name))]
-    if not dynamic or any(map(engine.is_shape_inference_io, inputs)):
-        return False
-    return all(
-        context.set_input_shape(n, engine.get_tensor_profile_shape(n, 0)[1]) for n in dynamic
-    )
 
 
 def _layer(layer: Any) -> dict[str, Any]:

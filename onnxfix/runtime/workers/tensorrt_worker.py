@@ -163,8 +163,7 @@ class TensorRTWorker:
         return describe_network(self.network[1])
 
     def describe_engine(self) -> dict[str, Any]:
-        runner = self._activate()
-        return describe_engine(self.trt, runner.engine, None if self.is_rtx else runner.context)
+        return describe_engine(self.trt, self._activate().engine)
 
     def logged_layers(self) -> str:
         return self.logger.layers
