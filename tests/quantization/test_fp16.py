@@ -73,13 +73,13 @@ def test_a_scale_is_narrowed_only_if_the_grid_stays(precision, scale, is_narrow)
     assert sources(result.proto, *nodes(result.proto, "MatMul"))[1] == "DequantizeLinear"
 
 
-def test_a_weakly_typed_build_pins_the_norm_and_no_int8_kernel(tmp_path):
+def test_a_weakly_typed_build_pins_the_squares_and_nothing_that_merges_with_int8(tmp_path):
     output = tmp_path / "fixed.onnx"
     options = {"precision": "fp16", "target": "8.5", "verify": "none"}
     result = onnxfix.apply(quantised_encoder(), output, **options)
-    assert "--fp16 --int8" in result.next_command and "root:fp32" in result.next_command
+    assert "--fp16 --int8" in result.next_command and "mean:fp32" in result.next_command
     model = onnxfix.apply(quantised_encoder(), **options).proto
-    assert not {"first", "second", "third", "softmax", "*"} & set(pins(from_proto(model), False))
+    assert set(pins(from_proto(model), False)) == {"square", "mean"}
     assert is_int8_throughout(model) and set(scale_types(model)) == {np.dtype(np.float32)}
     assert sources(model, *nodes(model, "Softmax")) == ["Cast"]
 

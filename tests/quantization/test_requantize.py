@@ -244,7 +244,11 @@ def test_the_engine_fuses_each_convolution_into_an_int8_kernel(form):
 
 @pytest.mark.gpu("8.5+")
 def test_the_engine_of_tflite_int8():
-    convolutions, layers = assert_runs_in_int8(case("tflite-int8"))
+    model = case("tflite-int8")
+    # The inspector of 8.5 gives no types for a dynamic engine.
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = 2
+    convolutions, layers = assert_runs_in_int8(model)
     assert [layer.precision for layer in convolutions[:3]] == ["int8"] * 3, layers
 
 
