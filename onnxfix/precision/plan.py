@@ -32,6 +32,7 @@ NO_NARROW_FORM = "has no 16-bit form"
 ALREADY_WIDE = "was FP32 already"
 SAVES_CASTS = "saves casts"
 UNSCALED_SUMS = "its INT8 sums would overflow"
+BESIDE_PINS = "TensorRT 8 cannot quantise FP16 in a build with pinned layers"
 INFINITE_MASK = "reads a mask that stays infinite"
 
 
@@ -114,6 +115,7 @@ class Planner:
             stranded = stranded or dict.fromkeys(
                 _not_worth_casts(list(narrow), self._unpinned), SAVES_CASTS
             )
+            stranded = stranded or dict.fromkeys(self._clashing_with_pins(narrow), BESIDE_PINS)
             if not stranded:
                 break
             wide |= stranded
@@ -122,6 +124,14 @@ class Planner:
         else:
             clamps = self.ranges.clamps
         return Plan(self.dtype, narrow, wide, {u: c for u, c in clamps.items() if u[0] in narrow})
+
+    def _clashing_with_pins(self, narrow: Collection[ir.Node]) -> list[ir.Node]:
+        """TensorRT 8.5 fails on a Cast before a Q, once it must obey the precision of any layer."""
+        quantizers = (node for node in self._unpinned if node.op_type == QDQ[0])
+        has_cast = any(source in narrow for node in quantizers for source in node.predecessors())
+        has_pins = any(node not in narrow and node not in self._unpinned for node in self.nodes)
+        sources = self.kernels.with_sources() if has_cast and has_pins else []
+        return [node for node in sources if node in narrow]
 
     def _after_infinite_masks(self, narrow: Collection[ir.Node]) -> Iterator[ir.Node]:
         """Only a 16-bit node makes its mask finite. A row of infinities would give NaN."""

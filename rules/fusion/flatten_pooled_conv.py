@@ -2,14 +2,15 @@ import onnx_ir as ir
 
 from onnxfix.graph import Builder, Expr, stored
 from onnxfix.rewrite import Context, Lowering, Stage
-from onnxfix.targets.limits.fusion import POOLED_CONVOLUTION, is_wide_on_one_position
+from onnxfix.targets.limits.fusion import POOLED_CONVOLUTION, is_pooled_head
 
 
 class FlattenPooledConv(Lowering):
     """Write a wide 1 x 1 convolution of a pooled tensor as the Gemm that it is.
 
-    In FP16 and for one batch size, TensorRT-RTX fuses such a convolution with its bias or its
-    activation, and the result is garbage. MobileNetV3 ends with one.
+    tf2onnx's MobileNetV3 ends with two, and a hard swish in parts between them. In FP16 and for a
+    fixed batch of more than one, TensorRT-RTX 1.4 fuses the first with that activation, and returns
+    garbage. 1.7 plans the same kernel.
     """
 
     name = "flatten-pooled-conv"
@@ -17,18 +18,19 @@ class FlattenPooledConv(Lowering):
     limits = (POOLED_CONVOLUTION.name,)
     example = """
         g (float16[4,256,1,1] x) => (float16[4,256,1,1] y)
-        <float[2,2,1,1] seed = {0.1, -0.2, 0.3, 0.05}, int64[4] times = {128, 128, 1, 1}> {
+        <float[2,2,1,1] seed = {0.01, -0.02, 0.03, 0.005}, int64[4] times = {128, 128, 1, 1}> {
             tiled = Tile(seed, times)
             w = Cast<to=10>(tiled)
             filtered = Conv(x, w)
-            y = HardSwish(filtered)
+            active = HardSwish(filtered)
+            y = Conv(active, w)
         }
     """
     near_miss = example.replace("4,256,1,1", "4,256,2,2")
 
     def detect(self, node: ir.Node, context: Context) -> str | None:
         """The rules run before --precision converts the model."""
-        is_due = context.settings.precision == "fp16" and is_wide_on_one_position(node)
+        is_due = context.settings.precision == "fp16" and is_pooled_head(node)
         if is_due and context.target.includes(POOLED_CONVOLUTION.releases):
             return f"{context.target} {POOLED_CONVOLUTION.reason}"
         return super().detect(node, context)

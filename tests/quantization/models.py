@@ -62,8 +62,7 @@ def encoder():
     """Products with a norm and a Softmax between them."""
     return with_weights(
         """g (float[4,32,64] x) => (float[4,32,64] y) <float eps = {1e-5}> {
-            [first] a = MatMul(x, w) h = Add(a, x)
-            [square] q2 = Mul(h, h) [mean] m = ReduceMean<axes=[-1]>(q2)
+            [first] a = MatMul(x, w) h = Add(a, x) q2 = Mul(h, h) m = ReduceMean<axes=[-1]>(q2)
             e = Add(m, eps) [root] r = Sqrt(e) n = Div(h, r) [second] b = MatMul(n, w2)
             [softmax] p = Softmax(b) t = Sigmoid(p) [third] y = MatMul(t, w3) }""",
         **{name: normal(64, 64, scale=0.12, seed=n) for n, name in enumerate(["w", "w2", "w3"])},

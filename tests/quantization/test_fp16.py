@@ -8,6 +8,7 @@ from onnxfix.graph.io.load import from_proto
 from onnxfix.runtime.tensorrt.weak_typing import pins
 from tests.quantization.models import (
     SYMMETRIC,
+    encoder,
     int8_plus_fp16,
     is_int8_throughout,
     nodes,
@@ -73,15 +74,27 @@ def test_a_scale_is_narrowed_only_if_the_grid_stays(precision, scale, is_narrow)
     assert sources(result.proto, *nodes(result.proto, "MatMul"))[1] == "DequantizeLinear"
 
 
-def test_a_weakly_typed_build_pins_the_squares_and_nothing_that_merges_with_int8(tmp_path):
-    output = tmp_path / "fixed.onnx"
+def test_a_weakly_typed_build_pins_the_norm_and_no_int8_kernel(tmp_path):
+    output, given = (
+        tmp_path / "fixed.onnx",
+        quantised(encoder(), nodes_to_quantize=["first"], **SYMMETRIC),
+    )
     options = {"precision": "fp16", "target": "8.5", "verify": "none"}
-    result = onnxfix.apply(quantised_encoder(), output, **options)
-    assert "--fp16 --int8" in result.next_command and "mean:fp32" in result.next_command
-    model = onnxfix.apply(quantised_encoder(), **options).proto
-    assert set(pins(from_proto(model), False)) == {"square", "mean"}
-    assert is_int8_throughout(model) and set(scale_types(model)) == {np.dtype(np.float32)}
-    assert sources(model, *nodes(model, "Softmax")) == ["Cast"]
+    result = onnxfix.apply(given, output, **options)
+    assert "--fp16 --int8" in result.next_command and "root:fp32" in result.next_command
+    model = onnxfix.apply(given, **options).proto
+    assert not {"first", "second", "third", "softmax", "*"} & set(pins(from_proto(model), False))
+    assert sources(model, *nodes(model, "MatMul")[:1]) == ["DequantizeLinear"] * 2
+    assert set(scale_types(model)) == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize(
+    ("model", "converts"), [(quantised_encoder, False), (int8_plus_fp16, True)]
+)
+def test_tensorrt_8_gets_no_cast_before_a_quantizer_if_a_layer_is_pinned(model, converts):
+    result = rewrite(model(), "8.5", precision="fp16")
+    assert ("Cast" in operators(result.proto)) == converts
+    assert any("pinned layers" in kept.reason for kept in result.precision.kept) != converts
 
 
 def test_a_model_whose_codes_flip_beyond_the_budget_is_not_refused():
@@ -105,7 +118,9 @@ def test_a_conversion_of_nothing_is_no_fix():
 @pytest.mark.parametrize("model", [quantised_encoder, int8_plus_fp16])
 def test_the_engine_matches(model):
     result = onnxfix.apply(model(), precision="fp16", tolerance=0.03, verify="run", **ENGINE)
-    assert result.ok and result.precision.converted, str(result.verification)
+    assert result.ok, str(result.verification)
+    has_pins = model is quantised_encoder and ENGINE.get("target") in ("8.5", "8.6")
+    assert bool(result.precision.converted) != has_pins, str(result.precision)
 
 
 @pytest.mark.gpu

@@ -70,42 +70,59 @@ def test_the_merged_weights_are_wrong_in_an_engine():
     assert error(expected, *run_engine(rewrite(model).proto, feeds)) < 0.002
 
 
-def pooled_head(channels=256, dtype="float16", size=1, bias=", b", more=""):
-    model = parse(f"""g ({dtype}[N,{channels},{size},{size}] x) => ({dtype}[N,320,H,W] y) {{
-        h = Conv{more}(x, w{bias}) y = HardSwish(h) }}""")
-    for name, shape in (("w", (320, channels, 1, 1)), ("b", (320,))):
-        weights = normal(*shape, scale=1 / 16).astype("e" if dtype == "float16" else "f")
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+HARD_SWISH = "a = Add(c, three) k = Clip(a, zero, six) m = Mul(k, sixth) h = Mul(c, m)"
+
+
+def pooled_head(channels=576, dtype="float16", size=1, first="Conv(x, w)", **parts):
+    """The end of tf2onnx's MobileNetV3Small."""
+    between, last = parts.get("between", HARD_SWISH), parts.get("last", "Conv(h, v)")
+    model = parse(f"""g ({dtype}[N,{channels},{size},{size}] x) => ({dtype}[N,K] y) {{
+        c = {first} {between} d = {last} t = Transpose<perm=[0,2,3,1]>(d) y = Flatten(t) }}""")
+    weights = {"three": 3, "zero": 0, "six": 6, "sixth": 1 / 6, "b": normal(1024)} | {
+        "w": normal(1024, channels, 1, 1, scale=1 / 24, seed=1),
+        "v": normal(1000, 1024, 1, 1, scale=1 / 32, seed=2),
+    }
+    for name, numbers in weights.items():
+        array = np.array(numbers, "e" if dtype == "float16" else "f")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     return model
 
 
 @pytest.mark.parametrize(
-    ("model", "precision"),
-    [(pooled_head(), None), (pooled_head(bias=""), None), (pooled_head(dtype="float"), "fp16")],
+    ("changes", "precision"),
+    [
+        ({}, None),
+        ({"first": "Conv(x, w, b)"}, None),
+        ({"between": "h = Relu(c)"}, None),
+        ({"last": "Identity(h)"}, None),
+        ({"dtype": "float"}, "fp16"),
+    ],
 )
-def test_a_wide_convolution_of_a_pooled_tensor_becomes_a_gemm(model, precision):
+def test_the_first_convolution_of_a_pooled_head_becomes_a_gemm(changes, precision):
+    model = pooled_head(**changes)
     fixed = rewrite(model, "rtx", precision=precision).proto
-    assert "Gemm" in operators(fixed) and "Conv" not in operators(fixed)
+    assert next(name for name in operators(fixed) if name in ("Conv", "Gemm")) == "Gemm"
     assert_same(run(model, draw(model)), run(fixed, draw(model)), 1e-2)
 
 
 @pytest.mark.parametrize(
-    ("model", "target"),
+    ("changes", "target"),
     [
-        (pooled_head(channels=248), "rtx"),
-        (pooled_head(size=2), "rtx"),
-        (pooled_head(more="<pads=[1,0,0,0]>"), "rtx"),
-        (pooled_head(dtype="float"), "rtx"),
-        (pooled_head(), "10"),
+        ({"channels": 248}, "rtx"),
+        ({"size": 2}, "rtx"),
+        ({"first": "Conv<pads=[1,0,0,0]>(x, w)"}, "rtx"),
+        ({"between": "h = HardSwish(c)", "last": "Identity(h)"}, "rtx"),
+        ({"dtype": "float"}, "rtx"),
+        ({}, "10"),
     ],
 )
-def test_other_convolutions_stay(model, target):
-    assert "flatten-pooled-conv" not in fired(rewrite(model, target))
+def test_other_heads_stay(changes, target):
+    assert "flatten-pooled-conv" not in fired(rewrite(pooled_head(**changes), target))
 
 
 @pytest.mark.gpu("rtx-1.4")
-def test_the_pooled_convolution_is_wrong_in_an_engine():
-    model, feeds = pooled_head(), {"x": normal(64, 256, 1, 1).astype("e")}
+def test_the_pooled_head_is_wrong_in_an_engine():
+    model, feeds = pooled_head(), {"x": normal(64, 576, 1, 1).astype("e")}
     (expected,) = run(model, feeds)
     assert error(expected, *run_engine(model, feeds)) > 0.1
     assert error(expected, *run_engine(rewrite(model).proto, feeds)) < 0.002

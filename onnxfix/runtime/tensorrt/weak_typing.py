@@ -1,14 +1,11 @@
 """The precisions that a weakly typed build must be told of, because it ignores casts."""
 
-from collections.abc import Iterator
-
 import onnx_ir as ir
 
 from onnxfix.graph import is_constant, schema, subgraphs, walk
 from onnxfix.graph.analysis.quantized import QDQ, fused_nodes, is_quantized_product
 from onnxfix.graph.names import Namer
-from onnxfix.graph.traits import ELEMENTWISE
-from onnxfix.graph.walks import reach, remembering
+from onnxfix.graph.walks import remembering
 
 # The 8.x parsers may give these no layer of their name, and Polygraphy refuses unknown names.
 _WITHOUT_LAYER = ("Cast", "ConstantOfShape", "Dropout", "Identity", "Range")
@@ -49,26 +46,13 @@ def _layers(model: ir.Model, dtype: ir.DataType) -> list[str]:
 def _nodes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
     """A dequantising layer's precision is that of its input. A pin would split an INT8 kernel."""
     in_int8 = fused_nodes(walk(model.graph), is_quantized_product)
-    quantizers = (node for node in walk(model.graph) if node.op_type == QDQ[0])
-    into_int8 = set(reach(quantizers, _merged_sources))
     return [
         node
         for node in walk(model.graph)
         if node.outputs[0].dtype == dtype and not is_constant(node.outputs[0])
         if node.op_type not in (*_WITHOUT_LAYER, "DequantizeLinear")
         if schema(node) and not subgraphs(node) and node not in in_int8
-        if node not in into_int8 and not _adds_int8_results(node, in_int8)
     ]
-
-
-def _merged_sources(node: ir.Node) -> Iterator[ir.Node]:
-    """Element-wise nodes merge with the Q that they feed. 8.5 fails to build if one is pinned."""
-    return (s for s in node.predecessors() if s.op_type in ELEMENTWISE and len(s.successors()) == 1)
-
-
-def _adds_int8_results(node: ir.Node, in_int8: set[ir.Node]) -> bool:
-    """A quantised residual joins the kernel, also with no Q after it. 8.5 refuses a pin there."""
-    return node.op_type == "Add" and all(v and v.producer() in in_int8 for v in node.inputs)
 
 
 def _length(precisions: dict[str, str]) -> int:

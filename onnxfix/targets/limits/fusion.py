@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from onnxfix.graph import HALVES, attribute, dims, is_constant, producer, scalar
 from onnxfix.graph.analysis.quantized import dequantizer
-from onnxfix.graph.traits import BASIC_ARITHMETIC
-from onnxfix.graph.walks import behind, search_back, sources_of
+from onnxfix.graph.traits import BASIC_ARITHMETIC, ELEMENTWISE
+from onnxfix.graph.walks import behind, reach, search_back, sources_of
 from onnxfix.targets.limit import BUILDS, Limit
 from onnxfix.targets.limits.shortcuts import RACING_SHORTCUT, is_pointwise, racing_shortcut
 from onnxfix.targets.releases import OLD_RTX
@@ -145,15 +145,36 @@ def _between_half_convolutions(node: ir.Node) -> ir.Value | None:
     return between_pointwise_convolutions(node) if is_half else None
 
 
-def is_wide_on_one_position(conv: ir.Node) -> bool:
-    """A wide 1 x 1 convolution with float weights, whose input and result are 1 x 1 too."""
-    ends = [dims(value) or () for value in (conv.inputs[0], conv.outputs[0])]
-    is_pooled = all(set(shape[2:]) == {1} for shape in ends)
-    return is_pooled and _is_wide_and_pointwise(conv) and not dequantizer(conv.inputs[1])
+def is_pooled_head(conv: ir.Node) -> bool:
+    """A wide 1 x 1 convolution of one position, before an added scalar or another such layer.
+
+    The engine that was wrong had both. With neither, every activation that was tried is right.
+    """
+    if not _is_wide_on_one_position(conv):
+        return False
+    activation = list(reach([conv], lambda n: (s for s in n.successors() if _is_activation(s))))
+    adds_scalar = any(n.op_type == "Add" and any(map(scalar, n.inputs)) for n in activation)
+    readers = (reader for node in activation[1:] for reader in node.successors())
+    return adds_scalar or any(map(_is_wide_on_one_position, readers))
 
 
-def _is_half_on_one_position(conv: ir.Node) -> bool:
-    return conv.outputs[0].dtype == ir.DataType.FLOAT16 and is_wide_on_one_position(conv)
+def _is_activation(node: ir.Node) -> bool:
+    return node.op_type in ELEMENTWISE | {"Clip"} and _has_one_position(node.outputs[0])
+
+
+def _has_one_position(value: ir.Value | None) -> bool:
+    return set((dims(value) or ())[2:]) == {1}
+
+
+def _is_wide_on_one_position(node: ir.Node) -> bool:
+    if node.op_type != "Conv" or dequantizer(node.inputs[1]):
+        return False
+    ends = node.inputs[0], node.outputs[0]
+    return all(map(_has_one_position, ends)) and _is_wide_and_pointwise(node)
+
+
+def _is_half_pooled_head(conv: ir.Node) -> bool:
+    return conv.outputs[0].dtype == ir.DataType.FLOAT16 and is_pooled_head(conv)
 
 
 MISFUSED = {
@@ -180,10 +201,10 @@ POOLED_CONVOLUTION = Limit(
     name="pooled-convolution",
     operators=("Conv",),
     releases="rtx",
-    reason="gets a wide FP16 convolution of a pooled tensor wrong, if the batch has one size",
+    reason="gets an FP16 head of 1 x 1 convolutions wrong, for a fixed batch of more than one",
     source=BUILDS,
     run_on="rtx-1.4",
-    applies=_is_half_on_one_position,
+    applies=_is_half_pooled_head,
     silent=True,
 )
 
