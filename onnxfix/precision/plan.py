@@ -32,7 +32,7 @@ NO_NARROW_FORM = "has no 16-bit form"
 ALREADY_WIDE = "was FP32 already"
 SAVES_CASTS = "saves casts"
 UNSCALED_SUMS = "its INT8 sums would overflow"
-BESIDE_PINS = "TensorRT 8 cannot quantise FP16 in a build with pinned layers"
+BESIDE_PINS = "the target cannot quantise FP16 in a build with pinned layers"
 INFINITE_MASK = "reads a mask that stays infinite"
 
 

@@ -49,6 +49,8 @@ class FoldConvScale(NodeRule, SpeedRule):
         w = w * gain.reshape(-1, *[1] * (w.ndim - 1))
         offset = offset if bias is None else op(bias).numpy() * gain + offset
         folded = op.again(op(conv.inputs[0]), op.constant(w), op.constant(offset), node=conv)
+        if heir := folded[0].value.producer():  # build scripts may hold the convolution's name
+            heir.name, conv.name = conv.name, heir.name
         return {result: folded[0]}
 
 

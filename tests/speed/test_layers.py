@@ -121,10 +121,10 @@ def test_a_scale_of_rows_or_in_another_place_is_not(model):
 @pytest.mark.parametrize(("join", "folds"), [("Add(x, m)", True), ("Mul(x, m)", False)])
 def test_a_layer_scale_is_folded_before_a_residual_sum(join, folds):
     text = f"""g (float[N,4,4,4] x) => (float[N,4,4,4] y) {{
-        c = Conv(x, w, b) m = Mul(c, g) y = {join} }}"""
+        [project] c = Conv(x, w, b) m = Mul(c, g) y = {join} }}"""
     model, feeds = with_weights(text, w=(4, 4, 1, 1), b=(4,), g=(4, 1, 1)), image(2, 4, 4, 4)
     fixed = rewrite(model, "rtx").proto
-    assert (operators(fixed) == ["Conv", "Add"]) == folds
+    assert (operators(fixed) == ["Conv", "Add"]) == folds and fixed.graph.node[0].name == "project"
     assert_same(run(model, feeds), run(fixed, feeds))
 
 
