@@ -16,8 +16,7 @@ def lifted_limits(
 
     A copy has no readers, so a limit that an unchanged copy escapes is not counted.
     """
-    if not (broken := violations(node, target)):
-        return []
+    broken = violations(node, target)
     unchanged = _violations_of_copy(node, target, node.inputs, len(node.outputs))
     remaining = _violations_of_copy(node, target, inputs, outputs)
     return [limit for limit in broken if limit in unchanged and limit not in remaining]
