@@ -126,7 +126,7 @@ class Planner:
         return Plan(self.dtype, narrow, wide, {u: c for u, c in clamps.items() if u[0] in narrow})
 
     def _clashing_with_pins(self, narrow: Collection[ir.Node]) -> list[ir.Node]:
-        """TensorRT 8.5 fails on a Cast before a Q, once it must obey the precision of any layer."""
+        """TensorRT 8.5 failed each such build that had a pin. The Cast before a Q is suspected."""
         quantizers = (node for node in self._unpinned if node.op_type == QDQ[0])
         has_cast = any(source in narrow for node in quantizers for source in node.predecessors())
         has_pins = any(node not in narrow and node not in self._unpinned for node in self.nodes)
